@@ -50,7 +50,7 @@ def random_numbers(s, dims, most_vectors):
     batches = tuple(dim for dim, role in enumerate(roles) if role == "batch")
     starts = s.shuffled([dim for dim, role in enumerate(roles) if role == "indexed"])
 
-    taken = max(1, math.prod(extents) * math.prod(dims[dim] for dim in batches))
+    taken = math.prod(max(1, n) for n in (*extents, *(dims[dim] for dim in batches)))
     free = s.dims(s.pick(0, 1, 1, 1, 1, 2, 2, 3), min(most_vectors, s.limit // taken))
     sizes, places = [*(dims[dim] for dim in batches), *free], s.shuffled(range(len(batches) + len(free)))
     grid = tuple(size for _, size in sorted(zip(places, sizes)))
