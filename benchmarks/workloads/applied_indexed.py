@@ -161,7 +161,12 @@ def sparse_adagrad(rng, k):
         return table.at[ids].add(-0.1 * gradient * lax.rsqrt(squares[ids])), squares
 
     n, batch = int(30_000 * k), int(20_000 * k)
-    return update, (normal(rng, n, 32), 1 + normal(rng, n, 32) ** 2, skewed(rng, n, batch), normal(rng, batch, 32))
+    return update, (
+        normal(rng, n, 32),
+        1 + normal(rng, n, 32) ** 2,
+        skewed(rng, n, batch),
+        normal(rng, batch, 32),
+    )
 
 
 @workload(FAMILY)

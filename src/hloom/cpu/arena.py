@@ -8,9 +8,9 @@ import itertools
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
-from hloom.cpu.stages import Branching, Item, Stage, buffers_of
+from hloom.cpu.stages import Branching, Item, Stage, buffers_of, items_in
 from hloom.loops.nodes import Buffer
-from hloom.loops.program import Loop, Program
+from hloom.loops.program import Loop, Program, Swap
 
 ALIGNMENT = 64
 
@@ -20,6 +20,8 @@ class Arena:
     offsets: dict[Buffer, int]
     sizes: dict[Buffer, int]
     bytes: int
+    slots: dict[Buffer, int]
+    """For each buffer that is swapped: which word of the arena holds its present address."""
 
 
 def plan_arena(items: Sequence[Item], program: Program, on_stack: Collection[Buffer]) -> Arena:
@@ -51,11 +53,15 @@ def plan_arena(items: Sequence[Item], program: Program, on_stack: Collection[Buf
         return seen
 
     visit(items)
+    rings = _rings(items, program)
+    for ring in {id(each): each for each in rings.values()}.values():
+        joint = [min(spans[buffer][0] for buffer in ring), max(spans[buffer][1] for buffer in ring)]
+        spans |= dict.fromkeys(ring, joint)
     offsets: dict[Buffer, int] = {}
-    free: list[tuple[int, int]] = [(ALIGNMENT, 1 << 200)]
+    free: list[tuple[int, int]] = [(ALIGNMENT - -8 * len(rings) // ALIGNMENT * ALIGNMENT, 1 << 200)]
     ending: list[tuple[int, int, int]] = []
     top = 0
-    for buffer, (start, end) in spans.items():
+    for buffer, (start, end) in sorted(spans.items(), key=lambda pair: pair[1][0]):
         while ending and ending[0][0] < start:
             _release(free, *heapq.heappop(ending)[1:])
         size = max(-(-sizes[buffer] // ALIGNMENT), 1) * ALIGNMENT
@@ -66,7 +72,18 @@ def plan_arena(items: Sequence[Item], program: Program, on_stack: Collection[Buf
         free[at : at + 1] = [(lo + size, hi)] * (lo + size < hi)
         offsets[buffer], top = lo, max(top, lo + size + ALIGNMENT)
         heapq.heappush(ending, (end, lo, lo + size))
-    return Arena(offsets, sizes, top)
+    return Arena(offsets, sizes, top, {buffer: slot for slot, buffer in enumerate(rings)})
+
+
+def _rings(items: Sequence[Item], program: Program) -> dict[Buffer, list[Buffer]]:
+    """For each buffer that is swapped: all whose memory it may come to have."""
+    rings: dict[Buffer, list[Buffer]] = {}
+    for item in items_in(items):
+        if isinstance(item, Swap):
+            a, b = (rings.get(buffer, [buffer]) for buffer in buffers_of(item, program))
+            if a is not b:
+                rings |= dict.fromkeys(a + b, a + b)
+    return rings
 
 
 def _release(free: list[tuple[int, int]], lo: int, hi: int) -> None:

@@ -15,14 +15,16 @@ from hloom.cpu.stages import Branching, Item, Stage, build_stages
 from hloom.cpu.target import Target
 from hloom.ir import Module
 from hloom.loops.printer import show_block
-from hloom.loops.program import Loop, Program
+from hloom.loops.program import Loop, Program, Swap
 from hloom.lower.lowering import lower
+from hloom.lower.merging import merge_maps
 from hloom.lower.planning import remove_copies
 from hloom.options import Options
 
 
 def _schedule(module: Module, options: Options, target: Target) -> tuple[list[Item], Program]:
     program = lower(module, options)
+    merge_maps(program)
     remove_copies(program)
     return build_stages(program, Machine(target, options.threads)), program
 
@@ -77,6 +79,8 @@ def _lines(items: Sequence[Item], program: Program, indent: str) -> Iterator[str
                 titles = "loop:", f"while {item.step.selector}:"
                 yield indent + (titles[number] if is_loop else f"case {number} of {item.step.selector}:")
                 yield from _lines(block, program, indent + "  ")
+        elif isinstance(item, Swap):
+            yield f"{indent}swap {program.home(item.inputs[0])} and {program.home(item.outputs[0])}"
         else:
             inputs, outputs = (
                 [program.home(buffer) for buffer in side] for side in (item.inputs, item.outputs)

@@ -16,6 +16,11 @@ class Value(NamedTuple):
     def type(self) -> str:
         return self.element if self.lanes == 1 else f"<{self.lanes} x {self.element}>"
 
+    @property
+    def bits(self) -> int:
+        """Of one element."""
+        return {"float": 32, "double": 64}.get(self.element) or int(self.element[1:])
+
     def __str__(self) -> str:
         return f"{self.type} {self.ref}"
 
@@ -113,6 +118,18 @@ class Code:
             return self.op(f"extractelement {a}, i32 {picks[0]}", a.element)
         other = b or f"{a.type} poison"
         return self.op(f"shufflevector {a}, {other}, {listed(picks, 'i32')}", a.element, len(picks))
+
+    def concatenate(self, parts: Sequence[Value]) -> Value:
+        """Of scalars, or of equal vectors. Missing parts, up to a power of two, are poison."""
+        if parts[0].lanes == 1 and len(parts) > 1:
+            whole = Value("poison", parts[0].element, len(parts))
+            for lane, part in enumerate(parts):
+                whole = self.op(f"insertelement {whole}, {part}, i32 {lane}", whole.element, whole.lanes)
+            return whole
+        while len(parts) > 1:
+            pairs = zip(parts[::2], [*parts[1::2], None])
+            parts = [self.shuffle(a, b, range(2 * a.lanes)) for a, b in pairs]
+        return parts[0]
 
     def splat(self, a: Value, lanes: int) -> Value:
         if a.lanes == lanes:

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import itertools
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from hloom.cpu.arena import ALIGNMENT, plan_arena
@@ -19,10 +19,10 @@ from hloom.cpu.instructions import IN_MEMORY
 from hloom.cpu.memory import padded_size
 from hloom.cpu.stages import Branching, Item, Kernel, Stage, buffers_of
 from hloom.cpu.target import Target
-from hloom.cpu.tasks import CLAIM_SLOTS, emit_task
+from hloom.cpu.tasks import CLAIM_SLOTS, Pointers, emit_task
 from hloom.cpu.values import ValueEmitter
 from hloom.loops.nodes import Buffer
-from hloom.loops.program import External, Loop, Program
+from hloom.loops.program import External, Loop, Program, Swap
 
 FUNCTION_SIZE = 4000
 STACK_BUFFER_BYTES = 256
@@ -113,8 +113,27 @@ class Driver:
         """The name of the function with this text. Identical kernels are compiled once."""
         return self._functions.setdefault(text, f"@{prefix}{len(self._functions)}")
 
-    def _pointers(self, entry: Code) -> Callable[[Buffer], Value]:
-        """Finds buffers for a function that has the environment at hand."""
+    def _slot(self, code: Code, buffer: Buffer) -> Value:
+        return code.offset(code.load_pointer(_CONTEXT, _ARENA), "ptr", i64(self.arena.slots[buffer]))
+
+    def _present(self, item: Item, code: Code, pointer_to: Pointers) -> Pointers:
+        """Finds an item's buffers where they are at this point of the code, after any swaps."""
+        moving = (
+            [each for each in buffers_of(item, self.program) if each in self.arena.slots]
+            if self.arena.slots
+            else []
+        )
+        found = {buffer: code.op(f"load ptr, {self._slot(code, buffer)}", "ptr") for buffer in moving}
+        return lambda buffer: found.get(self.program.home(buffer)) or pointer_to(buffer)
+
+    def _swap(self, step: Swap, code: Code, pointer_to: Pointers) -> None:
+        a, b = buffers_of(step, self.program)
+        present = self._present(step, code, pointer_to)
+        for source, target in ((a, b), (b, a)):
+            code.do(f"store {present(source)}, {self._slot(code, target)}")
+
+    def _pointers(self, entry: Code) -> Pointers:
+        """Finds buffers, where they are at first, for a function that has the environment at hand."""
         known: dict[Buffer, Value] = {}
         bases = [entry.load_pointer(_CONTEXT, slot) for slot in (_ARENA, _CONSTANTS)]
 
@@ -147,12 +166,15 @@ class Driver:
     def _routine_text(self, routine: _Routine) -> str:
         entry = Code(Frame())
         code = entry.nested()
-        self._block(routine.items, code, self._pointers(entry))
+        pointer_to = self._pointers(entry)
+        for buffer in self.arena.slots if routine is self._main else ():
+            code.do(f"store {pointer_to(buffer)}, {self._slot(code, buffer)}")
+        self._block(routine.items, code, pointer_to)
         entry.join(f"br label %{code.first}", code)
         entry.do("ret i32 0")
         return self._text("i32", _ENVIRONMENT, entry)
 
-    def _block(self, items: Sequence[Item], code: Code, pointer_to: Callable[[Buffer], Value]) -> Code:
+    def _block(self, items: Sequence[Item], code: Code, pointer_to: Pointers) -> Code:
         for part in self._parts.get(id(items), ()):
             _return_on_failure(
                 code,
@@ -162,17 +184,20 @@ class Driver:
             if isinstance(item, Branching):
                 self._branching(item, code, pointer_to)
                 continue
+            if isinstance(item, Swap):
+                self._swap(item, code, pointer_to)
+                continue
             started = self._clock(code) if self.profile else None
             if isinstance(item, Stage):
-                self._stage(item, code, pointer_to)
+                self._stage(item, code, self._present(item, code, pointer_to))
             else:
-                self._external(item, code, pointer_to)
+                self._external(item, code, self._present(item, code, pointer_to))
             if started:
                 self._add_time(code, started, len(self.timed))
             self.timed.append(item)
         return code
 
-    def _branching(self, item: Branching, code: Code, pointer_to: Callable[[Buffer], Value]) -> None:
+    def _branching(self, item: Branching, code: Code, pointer_to: Pointers) -> None:
         if isinstance(item.step, Loop):
             test = self._block(item.blocks[0], code.nested(), pointer_to)
             goes_on = ValueEmitter(test, pointer_to, self.program, self.target)(item.step.selector)
@@ -185,7 +210,7 @@ class Driver:
         cases = " ".join(f"{choice.element} {n}, label %{arm.first}" for n, arm in enumerate(arms[:-1]))
         code.join(f"switch {choice}, label %{arms[-1].first} [{cases}]", *arms, after)
 
-    def _stage(self, stage: Stage, code: Code, pointer_to: Callable[[Buffer], Value]) -> None:
+    def _stage(self, stage: Stage, code: Code, pointer_to: Pointers) -> None:
         kernel = stage.kernels[0]
         if _is_inline(stage):
             emit(
@@ -219,9 +244,7 @@ class Driver:
             code.do(f"store {pointer}, {code.offset(table, 'ptr', i64(slot))}")
         return table
 
-    def _call(
-        self, kernel: Kernel, code: Code, pointer_to: Callable[[Buffer], Value], span: Sequence[Value] | None
-    ) -> None:
+    def _call(self, kernel: Kernel, code: Code, pointer_to: Pointers, span: Sequence[Value] | None) -> None:
         """Calls the kernel's function on a span of units, or on all."""
         parameters: dict[Buffer, Value] = {}
 
@@ -246,11 +269,18 @@ class Driver:
         entry, task = Code(Frame()), Value("%task", "i64")
         for slot, name in enumerate(("%arguments", "%results", "%context")):
             entry.do(f"{name} = load ptr, {entry.offset(Value('%frame', 'ptr'), 'ptr', i64(slot))}")
-        emit_task(stage, entry, Value("%frame", "ptr"), task, self._pointers(entry), self._call)
+        emit_task(
+            stage,
+            entry,
+            Value("%frame", "ptr"),
+            task,
+            self._present(stage, entry, self._pointers(entry)),
+            self._call,
+        )
         entry.do("ret void")
         return self._text("void", "ptr %frame, i64 %task", entry)
 
-    def _external(self, step: External, code: Code, pointer_to: Callable[[Buffer], Value]) -> None:
+    def _external(self, step: External, code: Code, pointer_to: Pointers) -> None:
         table, slot = code.load_pointer(_CONTEXT, _EXTERNALS), 2 * len(self.externals)
         self.externals.append(step)
         function, state = code.load_pointer(table, slot), code.load_pointer(table, slot + 1)

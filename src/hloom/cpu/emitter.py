@@ -5,12 +5,15 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Callable, Sequence
+from functools import cache
 
 from hloom.cpu import memory
 from hloom.cpu.code import Code, Value, i64
 from hloom.cpu.instructions import ELEMENTS, IN_MEMORY
+from hloom.cpu.records import windows_of
 from hloom.cpu.target import Target
 from hloom.cpu.values import Scope, ValueEmitter
+from hloom.loops.functions import walk
 from hloom.loops.index import stride_in
 from hloom.loops.nodes import INDEX, Buffer, Expr
 from hloom.loops.program import Program
@@ -28,6 +31,8 @@ from hloom.loops.statements import (
     Store,
     Transpose,
     While,
+    expressions_of,
+    statements_in,
 )
 
 LANES_AT_A_TIME = 8
@@ -54,6 +59,9 @@ def emit(
         return locals_[buffer]
 
     emitter = _Emitter(code, pointer, program, target)
+    emitter.windows = cache(
+        lambda: windows_of(walk(e for s in statements_in(block) for e in expressions_of(s)))
+    )
     for name, value in zip((FIRST, LAST, TASK), span):
         emitter.bind(name, value, emitter.top)
     emitter.block(block, emitter.top)
@@ -158,24 +166,13 @@ class _Emitter(ValueEmitter):
         if scope.lanes is None:
             code.branch(self(statement.condition), run(code.nested(), values), likely=True)
             return
-        lanes, active, slots = scope.lanes.count, self._active(statement.condition, scope), []
-        for value in values:
-            wide = code.resize(value, "i8", signed=False) if value.element == "i1" else value
-            slots.append(
-                (code.frame.allocate(wide.element, lanes, 64), wide.element) if value.lanes > 1 else None
-            )
-            if slot := slots[-1]:
-                code.do(f"store {wide}, {slot[0]}, align 64")
-
+        lanes, active = scope.lanes.count, self._active(statement.condition, scope)
+        slots = [memory.Spilled(code, value) if value.lanes > 1 else None for value in values]
         most = scope.lanes.active or lanes
         group = math.gcd(most, LANES_AT_A_TIME)
 
         def arguments(code: Code, lane: Value) -> list[Value]:
-            def read(value: Value, slot: Value, element: str) -> Value:
-                loaded = code.op(f"load volatile {element}, {code.offset(slot, element, lane)}", element)
-                return code.convert("trunc", loaded, value.element)
-
-            return [read(value, *slot) if slot else value for value, slot in zip(values, slots)]
+            return [slot.lane(code, lane) if slot else value for value, slot in zip(values, slots)]
 
         def several(code: Code, lane: Value, carried: list[Value]) -> list[Value]:
             """All are loaded first, since a load may wait for the address of every store before it."""

@@ -100,24 +100,50 @@ def store(code: Code, place: Place, value: Value, mask: Value | None) -> None:
 
 def store_records(code: Code, place: Place, fields: Sequence[Value], mask: Value | None) -> None:
     """One value for each of the `stride` fields of the lanes' records."""
-    parts = list(fields)
-    while len(parts) > 1:
-        pairs = zip(parts[::2], [*parts[1::2], None])
-        parts = [code.shuffle(a, b, range(2 * a.lanes)) for a, b in pairs]
     order = [field * place.lanes + lane for lane in range(place.lanes) for field in range(len(fields))]
     whole, spread = _records(code, place, mask)
-    store(code, whole, code.shuffle(parts[0], None, order), spread)
+    store(code, whole, code.shuffle(code.concatenate(fields), None, order), spread)
+
+
+def turned(code: Code, rows: Sequence[Value]) -> list[Value]:
+    """Transposes each square of the rows, by zipping their upper half with the lower once for each bit."""
+    side, lanes = len(rows), rows[0].lanes
+    zips = [
+        [n - n % side + start + n % side // 2 + n % 2 * lanes for n in range(lanes)]
+        for start in (0, side // 2)
+    ]
+    for _ in range(side.bit_length() - 1):
+        rows = [code.shuffle(a, b, picks) for a, b in zip(rows, rows[side // 2 :]) for picks in zips]
+    return list(rows)
 
 
 def transpose(code: Code, buffer: Buffer, pointer: Value, side: int) -> None:
-    """Zipping the upper half of the rows with the lower, once for each bit of `side`, turns the square."""
-    places, half = [Place(buffer, pointer, i64(n * side), side, 1) for n in range(side)], side // 2
-    rows = [load(code, place, None) for place in places]
-    zips = [[start + n // 2 + n % 2 * side for n in range(side)] for start in (0, half)]
-    for _ in range(half.bit_length()):
-        rows = [code.shuffle(a, b, picks) for a, b in zip(rows, rows[half:]) for picks in zips]
-    for place, row in zip(places, rows):
+    places = [Place(buffer, pointer, i64(n * side), side, 1) for n in range(side)]
+    for place, row in zip(places, turned(code, [load(code, place, None) for place in places])):
         store(code, place, row, None)
+
+
+class Spilled:
+    """A vector on the stack, whose lanes cost one load each."""
+
+    def __init__(self, code: Code, value: Value) -> None:
+        wide = code.resize(value, "i8", signed=False) if value.element == "i1" else value
+        self._element, self._stored, self._slot = (
+            value.element,
+            wide.element,
+            code.frame.allocate(wide.element, value.lanes, 64),
+        )
+        # A load from the upper half of a 64-byte store waits until that has reached the cache.
+        step = min(value.lanes, 256 // wide.bits)
+        for at in range(0, value.lanes, step):
+            part = wide if step == value.lanes else code.shuffle(wide, None, range(at, at + step))
+            code.do(f"store volatile {part}, {code.offset(self._slot, wide.element, i64(at))}, align 8")
+
+    def lane(self, code: Code, number: Value) -> Value:
+        address = code.offset(self._slot, self._stored, number)
+        return code.convert(
+            "trunc", code.op(f"load volatile {self._stored}, {address}", self._stored), self._element
+        )
 
 
 def prefetch(code: Code, place: Place) -> None:

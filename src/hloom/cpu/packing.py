@@ -1,46 +1,46 @@
-"""Scalar code that calls one long function on several independent values calls it once, on a vector."""
+"""Copies of operands, laid out in the order in which a kernel will read them."""
 
 from __future__ import annotations
 
 from collections import defaultdict
+from collections.abc import Iterable
 
-from hloom.cpu.costs import power_of_two
-from hloom.cpu.target import Target
-from hloom.loops.functions import Function, walk, with_args
-from hloom.loops.nodes import Expr, node
-from hloom.loops.spaces import Roots
-
-LEAST_PACKED = 3
-
-
-def expand_calls(roots: Roots, target: Target) -> Roots:
-    """Replaces each `call` node with its function's body."""
-    nodes = walk(roots)
-    if not any(each.op == "call" for each in nodes):
-        return roots
-    # Calls that have equally many calls before them cannot depend on each other.
-    depth: dict[Expr, int] = {}
-    calls: dict[int, dict[Function, list[Expr]]] = defaultdict(lambda: defaultdict(list))
-    others: dict[int, list[Expr]] = defaultdict(list)
-    for each in nodes:
-        depth[each] = level = max((depth[arg] for arg in each.args), default=0) + (each.op == "call")
-        (calls[level][each.data] if each.op == "call" else others[level]).append(each)
-    new: dict[Expr, Expr] = {}
-    for level in range(max(depth.values()) + 1):
-        for function, alike in calls[level].items():
-            lanes = target.vector_bytes // alike[0].type.bytes
-            for group in (alike[n : n + lanes] for n in range(0, len(alike), lanes)):
-                new.update(
-                    zip(group, _together(function, [[new[arg] for arg in call.args] for call in group]))
-                )
-        for each in others[level]:
-            new[each] = with_args(each, tuple(new[arg] for arg in each.args))
-    return tuple(new[root] for root in roots)
+from hloom.cpu.memory import CACHE_LINE
+from hloom.loops.functions import rewrite
+from hloom.loops.index import flatten
+from hloom.loops.nodes import Buffer, Expr
+from hloom.loops.program import Map
+from hloom.loops.spaces import Roots, Variables, extent
+from hloom.loops.statements import Store
 
 
-def _together(function: Function, calls: list[list[Expr]]) -> list[Expr]:
-    if len(calls) < LEAST_PACKED:
-        return [function(*call)[0] for call in calls]
-    lanes = power_of_two(len(calls))
-    (results,) = function(*(node("pack", column[0].type, column, lanes) for column in zip(*calls)))
-    return [node("lane", results.type, (results,), n) for n in range(len(calls))]
+class Pack(Map):
+    """A map that a schedule adds. It alone writes its buffers, so it can run as early as its inputs allow."""
+
+
+def _store(value: Expr, name: str, order: Variables, aligned: bool) -> Store:
+    dims = [extent(each) for each in order]
+    if aligned and len(dims) > 1 and dims[-1] * value.type.bytes > CACHE_LINE // 2:
+        dims[-1] += -dims[-1] % (CACHE_LINE // value.type.bytes)
+    position = flatten(order, dims)
+    buffer = Buffer(name, value.type, position.hi + 1, reason="an operand, packed in the order of its use")
+    buffer.bounds = None if value.type.is_float else (value.lo, value.hi)
+    return Store(buffer, position, value)
+
+
+def packed(value: Expr, name: str, order: Variables) -> tuple[Pack, Expr]:
+    """The map that lays the value out, and the load from there."""
+    order = tuple(each for each in order if each.op == "var")
+    store = _store(value, name, order, aligned=False)
+    return Pack(order, (store,)), store.buffer[store.position]
+
+
+def pack_loads(roots: Roots, loads: Iterable[Expr], order: Variables) -> tuple[list[Pack], Roots]:
+    """Makes these loads read from copies that are laid out by `order`."""
+    stores: dict[Variables, list[Store]] = defaultdict(list)
+    for load in loads:
+        own = tuple(each for each in order if each in load.free)
+        stores[own].append(_store(load, load.data.name, own, aligned=True))
+    copies = {each.value: each.buffer[each.position] for alike in stores.values() for each in alike}
+    packs = [Pack(own, tuple(alike)) for own, alike in stores.items()]
+    return packs, rewrite(roots, copies.get) if copies else roots

@@ -6,64 +6,26 @@ A tile of sums stays in registers while the fold runs. The rest of the map is it
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from collections.abc import Sequence
 
-from hloom.cpu.costs import CACHE_BYTES, Machine
-from hloom.cpu.maps import is_balanced, shared_loops, stores_of
-from hloom.loops.build import contractible, minimum
+from hloom.cpu.costs import CACHE_BYTES, NEAREST_CACHE_BYTES, Machine
+from hloom.cpu.factors import Product, is_contiguous, is_plain
+from hloom.cpu.memory import CACHE_LINE
+from hloom.cpu.nests import is_balanced, shared_loops, stores_of
+from hloom.cpu.packing import Pack, packed
+from hloom.loops.build import contractible, minimum, prefetching
 from hloom.loops.functions import Combiner, Folding, Function, extent_of, fold, rewrite, substitute, walk
-from hloom.loops.index import flatten, stride_in
+from hloom.loops.index import stride_in
 from hloom.loops.nodes import Buffer, Expr, counter, integer, variable
-from hloom.loops.program import Map
-from hloom.loops.spaces import Roots, Variables, extent, folds_in
-from hloom.loops.statements import Block, For, Nest, Read, Store
+from hloom.loops.spaces import Roots, Variables, extent
+from hloom.loops.statements import Block, For, If, Nest, Read, Store
 
-LEAST_PRODUCTS = 2048
 MOST_ROWS = 8
 """More rows of the left factor than the first cache has ways may evict each other."""
+MOST_VECTORS = 7
 PANEL_BYTES = CACHE_BYTES // 2
-LONGEST_SUM = 4096
-"""A longer one is cut into parts, so that a panel stays in the cache."""
-
-
-@dataclass(frozen=True)
-class Product:
-    """The sum of left * right, where only `left` varies with `row` and only `right` with `column`."""
-
-    sum: Expr
-    left: Expr
-    right: Expr
-    row: Expr
-    column: Expr
-
-
-def find_product(variables: Variables, nodes: list[Expr]) -> Product | None:
-    folds = folds_in(nodes)
-    if len(folds) != 1 or len(folds[0].args) != 2 or len(variables) < 2:
-        return None
-    whole, column = folds[0], variables[-1]
-    initial, term = whole.args
-    combiner = whole.data.combiner
-    if term.op != "mul" or initial.free or not combiner.identity or combiner.function.results[0].op != "add":
-        return None
-    left, right = term.args if column in term.args[1].free else term.args[::-1]
-    rows = [each for each in variables if each in left.free - right.free]
-    if not rows or column not in right.free - left.free or extent(column) < 4 or term.type.bytes < 4:
-        return None
-    if extent_of(variables) * extent_of(whole.data.variables) < LEAST_PRODUCTS:
-        return None
-    if extent_of(rows) < 4 and not _is_contiguous(right, column):
-        return None
-    row = rows[-1] if extent(rows[-1]) >= 4 else max(rows, key=extent)
-    return Product(whole, left, right, row, column)
-
-
-def _is_contiguous(factor: Expr, along: Expr) -> bool:
-    return _is_plain(factor) and stride_in(factor.args[0], along) == 1
-
-
-def _is_plain(factor: Expr) -> bool:
-    return factor.op == "load" and factor.args[0].lo >= 0 and factor.args[0].hi < factor.data.size
+STEPS_AHEAD = 8
+"""How far ahead of the sum a panel is prefetched, if the first cache cannot hold it."""
 
 
 def _tile_shape(rows: int, columns: int, depth_bytes: int, lanes: int, registers: int) -> tuple[int, int]:
@@ -71,33 +33,48 @@ def _tile_shape(rows: int, columns: int, depth_bytes: int, lanes: int, registers
 
     def cycles(shape: tuple[int, int]) -> float:
         height, width = shape
-        step = max(height * width / 2, (height + 1.5 * width) / 1.6, 4) + 0.5
-        spills = 1.3 if width > 2 and width * lanes * depth_bytes > PANEL_BYTES else 1
+        panel = width * lanes * depth_bytes
+        streaming = 2.7 * width if panel > NEAREST_CACHE_BYTES else 0
+        step = max(height * width / 2, (height + 1.5 * width) / 1.6, streaming, 4) + 0.5
+        spills = 1.3 if width > 2 and panel > PANEL_BYTES else 1
         return math.ceil(rows / height) * math.ceil(columns / (width * lanes)) * step * spills
 
     shapes = [
         (h, w)
-        for w in (4, 3, 2, 1)
+        for w in (4, 3, 2, 1, *range(5, MOST_VECTORS + 1))
         for h in range(min(rows, MOST_ROWS), 0, -1)
         if (h + 1) * w < registers and h * w <= registers * 3 // 4
     ]
     return min(shapes, key=cycles)
 
 
-def _packed(factor: Expr, name: str, order: Variables) -> tuple[Map, Expr]:
-    """A map that lays the factor out in the order in which it will be read, and the load from there."""
-    order = tuple(each for each in order if each.op == "var")
-    buffer = Buffer(name, factor.type, extent_of(order), reason="an operand of a matrix product, packed")
-    position = flatten(order, [extent(each) for each in order])
-    return Map(order, (Store(buffer, position, factor),)), buffer[position]
+def _pitch(factor: Expr, depth: Variables) -> int:
+    """The bytes from one term's element to the next's."""
+    return abs(stride_in(factor.args[0], depth[-1]) or 0) * factor.type.bytes
+
+
+def _leaves_cache(factor: Expr, depth: Variables) -> bool:
+    """Whether the terms' elements span too much, or lie so evenly that they meet in a few of its sets."""
+    pitch = _pitch(factor, depth)
+    return pitch % (8 * CACHE_LINE) == 0 or pitch * extent_of(depth) > CACHE_BYTES // 2
+
+
+def _packs_right(product: Product, width: int, reuse: int, machine: Machine) -> bool:
+    """Whether a panel is better read from a copy, which `reuse` rows will share."""
+    right, depth = product.right, product.depth
+    if not is_contiguous(right, product.column):
+        return True
+    if reuse > 1 and machine.is_fixed(right) and extent_of(right.free) * right.type.bytes <= CACHE_BYTES:
+        return True
+    far_apart = _pitch(right, depth) > 2 * width * right.type.bytes
+    return far_apart and reuse >= (32 if _leaves_cache(right, depth) else 256)
 
 
 def schedule_product(
-    product: Product, variables: Variables, buffers: list[Buffer], roots: Roots, machine: Machine
-) -> tuple[list[Map], Nest]:
+    product: Product, variables: Variables, buffers: Sequence[Buffer], roots: Roots, machine: Machine
+) -> list[Pack | Nest]:
     """The maps that pack the factors, and the product's own nest."""
-    row, column, type = product.row, product.column, product.sum.type
-    depth: Variables = product.sum.data.variables
+    row, column, depth, type = product.row, product.column, product.depth, product.sum.type
     lanes = machine.target.vector_bytes // type.bytes
     height, vectors = _tile_shape(
         extent(row), extent(column), extent_of(depth) * type.bytes, lanes, machine.target.registers
@@ -106,53 +83,58 @@ def schedule_product(
     tile, panel = counter("tile", -(-extent(row) // height)), counter("panel", -(-extent(column) // width))
     down, across, lane = counter("r", height), counter("c", width), counter("lane", lanes)
     top = minimum(tile * height, extent(row) - height)  # the last tile overlaps the one before
-    inner = {row: top + down, column: panel * width + across}
-    left, right = substitute([product.left, product.right], inner)
-
     others = [each for each in variables if each is not row and each is not column]
-    only_left = (*(each for each in others if each not in right.free), tile)
-    only_right = (*(each for each in others if each in right.free and each not in left.free), panel)
-    batch = tuple(each for each in others if each in left.free and each in right.free)
+    only_left = (*(each for each in others if each not in product.right.free), tile)
+    only_right = (*(each for each in others if each in product.right.free - product.left.free), panel)
+    batch = tuple(each for each in others if each in product.left.free & product.right.free)
     reuse, panels = extent_of(only_left) * height, extent_of(only_right)
+
+    # Unpacked, each vector of the right factor stays within its row by overlapping the one before.
+    starts = [panel * width + n * lanes for n in range(vectors)]
+    inside = [minimum(start, max(extent(column) - lanes, 0)) for start in starts]
+    (left,) = substitute([product.left], {row: top + down})
+    rights = [substitute([product.right], {column: start + lane})[0] for start in inside]
     packs = []
-    far_apart = _is_plain(right) and abs(stride_in(right.args[0], depth[-1]) or 0) > 2 * width
-    if not _is_contiguous(right, across) or (far_apart and reuse >= 32):
-        pack, right = _packed(right, "columns", (*batch, *only_right, *depth, across))
+    if extent(column) < lanes or _packs_right(product, width, reuse, machine):
+        (right,) = substitute([product.right], {column: panel * width + across})
+        pack, right = packed(right, "columns", (*batch, *only_right, *depth, across))
+        rights, inside = [substitute([right], {across: lane + n * lanes})[0] for n in range(vectors)], starts
         packs.append(pack)
-    if not _is_plain(left) or (panels > 2 and not _is_contiguous(left, depth[-1])):
-        along_rows = (
-            any(e.op == "load" and stride_in(e.args[0], down) == 1 for e in walk([left]))
-            if height > 1
-            else False
+    if extent_of(depth) * width * type.bytes > NEAREST_CACHE_BYTES and extent(depth[-1]) > STEPS_AHEAD:
+        later = {depth[-1]: depth[-1] + STEPS_AHEAD}
+        rights = [
+            prefetching(each, each.data, substitute(each.args, later)[0]) if each.op == "load" else each
+            for each in rights
+        ]
+    if not is_plain(left) or (
+        panels > 2 and not is_contiguous(left, depth[-1]) and _leaves_cache(left, depth)
+    ):
+        along_rows = height > 1 and any(
+            e.op == "load" and stride_in(e.args[0], down) == 1 for e in walk([left])
         )
-        pack, left = _packed(
+        pack, left = packed(
             left, "rows", (*batch, *only_left, *((*depth, down) if along_rows else (down, *depth)))
         )
         packs.append(pack)
 
-    sums = Buffer("sums", type, height * width, "local")
-    body: Block = [
-        For(
-            lane,
-            integer(0),
-            integer(lanes),
-            _sum_tile(product, left, right, down, across, lane, sums),
-            lanes,
-            True,
-        ),
-    ]
-    total = variable("sum", type)
+    sums, total = Buffer("sums", type, lanes + height * width, "local"), variable("sum", type)
+    lefts = [substitute([left], {down: integer(r)} if down.free else {})[0] for r in range(height)]
+    totals = _sums(product, [product.multiply(a, b) for a in lefts for b in rights])
+    places = [lanes + r * width + start - panel * width + lane for r in range(height) for start in inside]
+    # An overlapping first vector reaches into the unused end of the row before.
+    keep = [Store(sums, place, each) for place, each in zip(places, totals)]
     roots = rewrite(
         roots, lambda old, new: total if old.op == "result" and old.args[0] is product.sum else new
     )
-    epilogue: Block = [
-        Read(total, sums, down * width + across),
-        *stores_of(buffers, substitute(roots, inner)),
-    ]
+    roots = substitute(roots, {row: top + down, column: panel * width + across})
+    epilogue: Block = [Read(total, sums, lanes + down * width + across), *stores_of(buffers, roots)]
     stop = minimum(extent(column) - panel * width, width)
     epilogue = [For(across, integer(0), stop, epilogue, lanes, extent(column) % lanes == 0)]
     if height > 1:
         epilogue = [For(down, tile * height - top, integer(height), epilogue)]
+    body: Block = [For(lane, integer(0), integer(lanes), keep, lanes, True), *epilogue]
+    if product.upper_half:
+        body = [If(top < panel * width + width, body)]
 
     # Whichever factor the inner loops stream over should be the one that stays in the cache.
     small_right = panels * width * extent_of(depth) * type.bytes <= CACHE_BYTES // 2
@@ -160,22 +142,14 @@ def schedule_product(
     by_rows |= panels < machine.threads
     outer = (*batch, *only_left, *only_right) if by_rows else (*batch, *only_right, *only_left)
     cycles = extent_of(outer) * (extent_of(depth) + 8) * height * vectors // 2
-    schedule = f"tiles of {height} by {width} in registers" + f", {len(packs)} of 2 operands packed" * bool(
-        packs
-    )
-    return packs, shared_loops(outer, [*body, *epilogue], cycles, schedule, machine, len(batch))
+    schedule = f"tiles of {height} by {width} in registers" + ", of the upper half" * product.upper_half
+    schedule += f", {len(packs)} of 2 operands packed" * bool(packs)
+    return [*packs, shared_loops(outer, body, cycles, schedule, machine, len(batch))]
 
 
-def _sum_tile(
-    product: Product, left: Expr, right: Expr, down: Expr, across: Expr, lane: Expr, sums: Buffer
-) -> Block:
-    lanes, width = extent(lane), extent(across)
-    lefts = [substitute([left], {down: integer(r)} if down.free else {})[0] for r in range(extent(down))]
-    rights = [substitute([right], {across: lane + c})[0] for c in range(0, width, lanes)]
-    terms = [contractible("mul", a, b) for a in lefts for b in rights]
-    count = len(terms)
+def _sums(product: Product, terms: Sequence[Expr]) -> Roots:
+    count, type = len(terms), product.sum.type
     add = Function.of(
-        [sums.type] * 2 * count, lambda *x: [contractible("add", *pair) for pair in zip(x, x[count:])]
+        [type] * 2 * count, lambda *x: [contractible("add", *pair) for pair in zip(x, x[count:])]
     )
-    totals = fold(Folding(product.sum.data.variables, Combiner(add)), [product.sum.args[0]] * count, terms)
-    return [Store(sums, lane + n * lanes, total) for n, total in enumerate(totals)]
+    return fold(Folding(product.depth, Combiner(add)), [product.sum.args[0]] * count, terms)

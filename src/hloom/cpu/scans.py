@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from hloom.cpu.costs import Machine, native_lanes, power_of_two
-from hloom.cpu.maps import loops
+from hloom.cpu.nests import loops
 from hloom.loops.functions import extent_of, walk
 from hloom.loops.nodes import Buffer, integer, variable
 from hloom.loops.program import Scan

@@ -16,7 +16,9 @@ from hloom.cpu.costs import (
     native_lanes,
     power_of_two,
 )
-from hloom.cpu.maps import UNROLLED, is_balanced, loops, prefetch_rows, unroll
+from hloom.cpu.nests import is_balanced, loops
+from hloom.cpu.prefetch import prefetch_rows
+from hloom.cpu.unrolling import UNROLLED, unroll
 from hloom.ir import post_order
 from hloom.loops.build import assume, cast, minimum, select, shifted
 from hloom.loops.functions import Combiner, Folding, extent_of, fold, rewrite, substitute, walk
@@ -233,7 +235,7 @@ def _arrange(step: Accumulate, machine: Machine) -> tuple[_Scatter, Expr | None,
 def schedule_scatter(step: Accumulate, machine: Machine) -> list[Map | Nest]:
     scatter, key, disjoint = _arrange(step, machine)
     roots, size, threads = scatter.roots(), step.buffers[0].size, machine.threads
-    estimate = Estimate(walk(roots), (), scatter.lanes)
+    estimate = Estimate(walk(roots), (), scatter.lanes, scatter.outer)
     count = extent_of(step.variables) * len(step.changes)
     along = scatter.vector if scatter.row is None else scatter.row
     cycles = estimate.cycles(frozenset([] if along is None else [along])) + estimate.bytes / BYTES_A_CYCLE

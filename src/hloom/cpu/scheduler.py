@@ -5,19 +5,27 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
-from hloom.cpu.costs import THREADED_CYCLES, Machine
+from hloom.cpu.calls import expand_calls
+from hloom.cpu.costs import CACHE_BYTES, Machine
+from hloom.cpu.factors import Product, few_rows, find_product, in_pairs, is_symmetric, with_long_columns
 from hloom.cpu.maps import schedule_map
-from hloom.cpu.packing import expand_calls
-from hloom.cpu.products import LONGEST_SUM, find_product, schedule_product
+from hloom.cpu.nests import is_balanced, stores_of
+from hloom.cpu.packing import Pack
+from hloom.cpu.products import schedule_product
 from hloom.cpu.scans import schedule_scan
 from hloom.cpu.scatters import schedule_scatter
 from hloom.cpu.transposes import schedule_transpose
+from hloom.cpu.unrolling import jammed, unroll
+from hloom.loops.build import select
 from hloom.loops.functions import Folding, extent_of, fold, rewrite, substitute, walk
 from hloom.loops.index import flatten
-from hloom.loops.nodes import Buffer, Expr, counter
+from hloom.loops.nodes import Buffer, Expr, counter, node
 from hloom.loops.program import Accumulate, Copy, Largest, Map, Scan, Sort, Step
 from hloom.loops.spaces import Roots, Variables, extent, folds_in, regroup, regroup_folds
 from hloom.loops.statements import Nest, Store
+
+LONGEST_SUM = 4096
+"""A matrix product with a longer one is cut into parts, so that a panel stays in the cache."""
 
 
 def schedule(step: Step, machine: Machine) -> list[Nest]:
@@ -40,7 +48,13 @@ def schedule(step: Step, machine: Machine) -> list[Nest]:
 
 
 def _flattened(parts: Sequence[Map | Nest], machine: Machine) -> list[Nest]:
-    return [nest for part in parts for nest in ([part] if isinstance(part, Nest) else _map(part, machine))]
+    nests = []
+    for part in parts:
+        if isinstance(part, Pack):
+            nests += [replace(each, prepares=True) for each in _map(part, replace(machine, changing=None))]
+        else:
+            nests += [part] if isinstance(part, Nest) else _map(part, machine)
+    return nests
 
 
 def _map(step: Map, machine: Machine, may_split: bool = True) -> list[Nest]:
@@ -52,38 +66,84 @@ def _map(step: Map, machine: Machine, may_split: bool = True) -> list[Nest]:
         roots = expand_calls(roots, machine.target)
     nodes = walk(roots)
     if not folds_in(nodes):
-        return [
-            schedule_transpose(variables, buffers, roots, nodes, machine)
-            or schedule_map(variables, buffers, roots, machine)
-        ]
+        turned = schedule_transpose(variables, buffers, roots, nodes, machine)
+        return [turned] if turned else _flattened(schedule_map(variables, buffers, roots, machine), machine)
     roots = regroup_folds(roots)
     nodes = walk(roots)
+    if (row := few_rows(variables, nodes)) is not None:
+        others = tuple(each for each in variables if each is not row)
+        return _flattened(schedule_map(others, buffers, jammed(unroll(roots, row)), machine), machine)
     product = find_product(variables, nodes)
+    if product and not isinstance(step, _UpperHalf) and is_symmetric(product):
+        half, roots = _mirrored(product, variables, roots)
+        return _map(half, machine) + _map(Map(variables, tuple(stores_of(buffers, roots))), machine)
     for whole in folds_in(nodes) if may_split else ():
-        if parts := _parts_to_split(whole, variables, product is not None, machine):
+        if parts := _parts_to_split(whole, variables, product, machine):
             partial, roots = _split_fold(whole, parts, variables, roots)
-            stores = tuple(Store(*each) for each in zip(buffers, roots[::2], roots[1::2]))
-            return _map(partial, machine, may_split=False) + _map(Map(variables, stores), machine)
-    if product:
-        packs, nest = schedule_product(product, variables, buffers, roots, machine)
-        return _flattened([*packs, nest], machine)
-    return [schedule_map(variables, buffers, roots, machine)]
+            partial = (
+                _UpperHalf(partial.variables, partial.stores) if isinstance(step, _UpperHalf) else partial
+            )
+            rest = Map(variables, tuple(stores_of(buffers, roots)))
+            return _map(partial, machine, may_split=False) + _map(rest, machine)
+    if not product:
+        return _flattened(schedule_map(variables, buffers, roots, machine), machine)
+    product = replace(product, upper_half=isinstance(step, _UpperHalf) and is_symmetric(product))
+    lanes = machine.target.vector_bytes // product.sum.type.bytes
+    product, variables, roots = with_long_columns(product, variables, roots, lanes)
+    return _flattened(
+        schedule_product(in_pairs(product, machine.target), variables, buffers, roots, machine), machine
+    )
 
 
-def _parts_to_split(whole: Expr, variables: Variables, is_product: bool, machine: Machine) -> int:
+class _UpperHalf(Map):
+    """A symmetric product, of which nothing below the diagonal will be used."""
+
+
+def _mirrored(product: Product, variables: Variables, roots: Roots) -> tuple[Map, Roots]:
+    """A map for half of a symmetric product, and the roots with that half in place of the whole."""
+    row, column = product.row, product.column
+    space = (
+        *(e for e in variables if e in product.sum.free and e is not row and e is not column),
+        row,
+        column,
+    )
+    half = Buffer("half", product.sum.type, extent_of(space), reason="half of a symmetric product")
+    position = flatten(space, [extent(each) for each in space])
+    (mirror,) = substitute([position], {row: column, column: row})
+    total = node("result", product.sum.type, (product.sum,), 0)
+    whole = select(row <= column, half[position], half[mirror])
+    roots = rewrite(roots, lambda old, new: whole if old is total else new)
+    return _UpperHalf(space, (Store(half, position, total),)), roots
+
+
+def _parts_to_split(whole: Expr, variables: Variables, product: Product | None, machine: Machine) -> int:
     """Into how many parts a long fold should be cut, for the threads or the cache; 0 if it should not."""
     folding: Folding = whole.data
     length, first = extent_of(folding.variables), extent(folding.variables[0])
     if not folding.combiner.reorderable or not whole.free <= set(variables):
         return 0
-    outputs = extent_of(whole.free)
-    idle = machine.threads > 1 and outputs * length >= 4 * THREADED_CYCLES and length >= 16 * outputs
-    last = extent(variables[-1]) if variables else 1
+    outputs, last = extent_of(whole.free), extent(variables[-1]) if variables else 1
+    work = outputs * length * max(len(walk(whole.args)), 4) / 16
+    idle = machine.shares(work) and length >= 16 * outputs
     idle = idle and outputs // last < 2 * machine.threads and last < 128 * machine.threads
-    wanted = max(
-        machine.threads * idle, -(-length // (LONGEST_SUM // 2)) if is_product and length > LONGEST_SUM else 0
-    )
+    wanted = machine.threads * idle
+    if product:
+        # Where the sums are few, parts so short that both factors stay in the cache need no packing.
+        cached = CACHE_BYTES // 4 // whole.type.bytes // max(extent(product.row), extent(product.column))
+        if length > 2 * cached >= 256 and outputs * whole.type.bytes <= CACHE_BYTES // 4:
+            wanted = max(wanted, -(-length // cached))
+        elif length > LONGEST_SUM:
+            wanted = max(wanted, -(-length // (LONGEST_SUM // 2)))
     parts = min(-(-wanted // machine.threads) * machine.threads, first)
+    if product and wanted > 1:  # a little more, if that leaves nothing over
+        parts = next(
+            (
+                n
+                for n in range(parts, min(2 * parts, first + 1))
+                if first % n == 0 and is_balanced(n, machine.threads)
+            ),
+            parts,
+        )
     return parts if wanted > 1 and parts > 1 else 0
 
 

@@ -1,4 +1,4 @@
-"""The instructions that AVX-512 has for what takes several elsewhere. See `functions.shortcut`."""
+"""The instructions that x86 has for what takes several elsewhere. See `functions.shortcut`."""
 
 from __future__ import annotations
 
@@ -64,5 +64,16 @@ _AVX512: dict[str, Shortcut] = {
 }
 
 
+def _pair_sum(code: Code, type: Type, args: Sequence[Value]) -> Value:
+    """For one whole register."""
+    lanes = args[0].lanes
+    name = {4: "sse2.pmadd.wd", 8: "avx2.pmadd.wd", 16: "avx512.pmaddw.d.512"}[lanes]
+    return code.intrinsic(
+        f"x86.{name}", args[0], *(code.convert("bitcast", a, "i16", 2 * lanes) for a in args)
+    )
+
+
 def shortcut_for(name: str, target: Target) -> Shortcut | None:
+    if name == "pair_sum":
+        return _pair_sum if target.is_x86 else None
     return _AVX512.get(name) if "avx512vl" in target.features else None

@@ -10,15 +10,15 @@ from __future__ import annotations
 import itertools
 import math
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
 
-from hloom.cpu.costs import THREADED_CYCLES, Machine
-from hloom.cpu.maps import is_balanced
+from hloom.cpu.costs import MOST_PREPARED_BYTES, THREADED_CYCLES, Machine
+from hloom.cpu.nests import is_balanced
 from hloom.cpu.scheduler import schedule
 from hloom.loops.functions import extent_of, substitute, walk
 from hloom.loops.nodes import Buffer, Expr, counter
-from hloom.loops.program import Control, External, Program, Step
+from hloom.loops.program import Control, External, Loop, Program, Step, Swap, steps_in
 from hloom.loops.statements import (
     LAST,
     TASK,
@@ -123,7 +123,9 @@ class Stage:
 
     @property
     def is_fill(self) -> bool:
-        """Whether all it does is write constants."""
+        """Whether all it does is write constants or pack an operand."""
+        if len(self.kernels) == 1 and self.kernels[0].nest.prepares:
+            return True
         stores = [
             each
             for kernel in self.kernels
@@ -156,7 +158,7 @@ class Branching:
     blocks: list[list[Item]]
 
 
-Item = Stage | Branching | External
+Item = Stage | Branching | External | Swap
 
 
 def _alignment(kernels: Sequence[Kernel], grains: int) -> int:
@@ -188,17 +190,46 @@ def build_stages(program: Program, machine: Machine) -> list[Item]:
     return items
 
 
-def _group(steps: Sequence[Step], program: Program, machine: Machine) -> list[Item]:
+def _group(
+    steps: Sequence[Step], program: Program, machine: Machine, before: list[Item] | None = None
+) -> list[Item]:
+    """For a block of a loop, `before` takes what can be prepared once for all trips."""
     items: list[Item] = []
     for step in steps:
-        if isinstance(step, Control):
-            items.append(Branching(step, [_group(block, program, machine) for block in step.blocks]))
-        elif isinstance(step, External):
+        if isinstance(step, Loop):
+            inside = replace(machine, changing=_written_by(step, program))
+            items.append(Branching(step, [_group(block, program, inside, items) for block in step.blocks]))
+        elif isinstance(step, Control):
+            inside = replace(machine, changing=None)
+            items.append(Branching(step, [_group(block, program, inside) for block in step.blocks]))
+        elif isinstance(step, External | Swap):
             items.append(step)
         else:
+            made: set[Buffer] = set()
             for nest in schedule(step, machine):
-                _place(Kernel(nest, step, program), items, machine)
+                kernel = Kernel(nest, step, program)
+                if before is not None and _can_precede_loop(kernel, made, machine):
+                    before.append(Stage([kernel], nest.units))
+                else:
+                    made |= kernel.writes
+                    _place(kernel, items, machine)
     return items
+
+
+def _written_by(loop: Loop, program: Program) -> Callable[[Buffer], bool]:
+    steps = list(steps_in([loop]))
+    written = {program.home(buffer) for step in steps for buffer in (*step.writes, *step.updates)}
+    written |= {program.home(step.inputs[0]) for step in steps if isinstance(step, Swap)}
+    return lambda buffer: program.home(buffer) in written
+
+
+def _can_precede_loop(kernel: Kernel, made: set[Buffer], machine: Machine) -> bool:
+    """`made` has what the earlier kernels of the same step write within the loop."""
+    if not kernel.nest.prepares or sum(buffer.bytes for buffer in kernel.writes) > MOST_PREPARED_BYTES:
+        return False
+    return not any(
+        buffer in made or not machine.changing or machine.changing(buffer) for buffer in kernel.positions
+    )
 
 
 def _place(kernel: Kernel, items: list[Item], machine: Machine) -> None:

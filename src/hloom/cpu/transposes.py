@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from hloom.cpu.costs import BYTES_A_CYCLE, Machine, native_lanes
-from hloom.cpu.maps import shared_loops, stores_of
 from hloom.cpu.memory import MOST_INTERLEAVED
+from hloom.cpu.nests import shared_loops, stores_of
 from hloom.loops.build import minimum
 from hloom.loops.functions import extent_of, rewrite, substitute
 from hloom.loops.index import stride_in

@@ -5,12 +5,13 @@ Within a vector loop a value is a vector if it depends on the loop's variable, a
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from hloom.cpu import memory
 from hloom.cpu.code import Code, Value, filled, i64, listed
 from hloom.cpu.instructions import SPELLINGS, element_of, literal
+from hloom.cpu.records import Window, load_window
 from hloom.cpu.shortcuts import shortcut_for
 from hloom.cpu.target import Target
 from hloom.loops.functions import Folding, Function
@@ -52,6 +53,8 @@ class ValueEmitter:
         self, code: Code, pointer_to: Callable[[Buffer], Value], program: Program, target: Target
     ) -> None:
         self.top, self.pointer_to, self.program, self.target = Scope(code), pointer_to, program, target
+        self.windows: Callable[[], Mapping[Expr, Window]] = dict
+        """Of all the loads that will be emitted."""
         self.varying: set[Expr] = set()
         self._scopes: dict[Expr, Scope] = {}
         self._homes: dict[frozenset[Expr], Scope] = {}
@@ -173,10 +176,38 @@ class ValueEmitter:
                 return code.shuffle(
                     scope.known[buffer, record], None, range(phase, place.lanes * place.stride, place.stride)
                 )
+        elif place.lanes > 1 and abs(place.stride) != 1:
+            offset = terms_of(position)[1]
+            window = self.windows().get(node)
+            if window is None and place.stride and not mask:
+                window = Window(buffer, position - offset, offset, 1, 1)
+            if window and window.width <= place.lanes:
+                if window not in scope.known:
+                    *steps, start = self._each_lane_of(window, scope)
+                    fields = load_window(code, window, memory.Place(buffer, place.pointer, start), steps)
+                    scope.known |= {window: fields[0]} | {(window, n): each for n, each in enumerate(fields)}
+                return scope.known[window, offset - window.start]
         if mask and not inside and self.ends_in_padding(place):
             whole = memory.load(code, place, None)
             return code.select(mask, whole, whole._replace(ref="zeroinitializer"))
         return memory.load(code, place, code.both(mask, inside))
+
+    def _each_lane_of(self, window: Window, scope: Scope) -> list[Value]:
+        """How far each lane is from a shared base, and then that base. Masked lanes repeat the first."""
+        assert scope.lanes
+        code, base, (count, mask) = scope.code, window.base, (scope.lanes.count, scope.lanes.mask)
+        if (base, 0) not in scope.known:
+            place = self.place(window.buffer, base, scope)
+            if place.offsets is None and (not mask or scope.lanes.active):
+                steps = [i64(place.stride * n * (n < (scope.lanes.active or count))) for n in range(count)]
+            else:
+                offsets = place.offsets or listed((place.stride * n for n in range(count)), "i64")
+                if mask:
+                    offsets = code.select(mask, offsets, code.shuffle(offsets, None, [0] * count))
+                spilled = memory.Spilled(code, offsets)
+                steps = [code.resize(spilled.lane(code, i64(n)), "i64") for n in range(count)]
+            scope.known |= {(base, n): step for n, step in enumerate([*steps, place.start])}
+        return [scope.known[base, n] for n in range(count + 1)]
 
     def ends_in_padding(self, place: memory.Place) -> bool:
         """Whether a whole vector may be moved. LLVM keeps no buffer in registers that meets a mask."""

@@ -172,6 +172,11 @@ class Copy(Opaque):
 
 
 @dataclass(eq=False)
+class Swap(Opaque):
+    """In place of a copy whose source is not read again: two temporaries exchange their memory."""
+
+
+@dataclass(eq=False)
 class External(Opaque):
     """A call of something that the runtime supplies. A buffer among both inputs and outputs is updated."""
 

@@ -133,6 +133,8 @@ class Nest:
     """Buffers of which each unit is known to touch only its own equal share."""
     rescans: bool = False
     """Whether each call reads all of the input, so that a thread should make only one."""
+    prepares: bool = False
+    """Whether it alone writes its buffers, for a later nest, and so can run as early as its inputs allow."""
 
 
 def statements_in(block: Block) -> Iterator[Statement]:

@@ -2,6 +2,7 @@
 
 This is copy coalescing as register allocators do it. A buffer *conflicts* with all that are live where it
 is written. Two buffers with no conflict can share memory, and a copy between them is then no work at all.
+A copy that stays in a loop, as where a stencil reads the old state, becomes a swap of two buffers.
 Sets of buffers are integers, with a bit for each buffer that takes part in a copy.
 """
 
@@ -10,7 +11,9 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 
 from hloom.loops.nodes import Buffer
-from hloom.loops.program import Control, Copy, Loop, Map, Program, Step
+from hloom.loops.program import Control, Copy, Loop, Map, Program, Step, Swap
+
+LEAST_SWAPPED_BYTES = 512
 
 
 def remove_copies(program: Program) -> None:
@@ -20,19 +23,34 @@ def remove_copies(program: Program) -> None:
     liveness.through(program.steps, lasting, record=True)
     groups = {buffer: [buffer] for buffer in liveness.bit}
     members, conflicts = dict(liveness.bit), liveness.conflicts
-    for _, copy in copies:
+    swapped = 0
+
+    def can_swap(copy: Copy) -> bool:
         a, b = program.home(copy.inputs[0]), program.home(copy.outputs[0])
-        if a is b or conflicts[a] & members[b] or conflicts[b] & members[a]:
+        is_dead = not members[a] & liveness.after[copy]
+        return a.kind == b.kind == "temporary" and a.bytes >= LEAST_SWAPPED_BYTES and is_dead
+
+    for depth, copy in copies:
+        a, b = program.home(copy.inputs[0]), program.home(copy.outputs[0])
+        both = members[a] | members[b]
+        if a is b or (a.kind != "temporary" and b.kind != "temporary") or (both & swapped and both & lasting):
             continue
-        if a.kind != "temporary" and b.kind != "temporary":
+        if conflicts[a] & members[b] or conflicts[b] & members[a]:
+            swapped |= both if depth and can_swap(copy) else 0
             continue
         if b.kind != "temporary" or (a.kind == "temporary" and len(groups[a]) < len(groups[b])):
             a, b = b, a
-        members[a] |= members[b]
+        members[a] = both
         conflicts[a] |= conflicts[b]
         program.storage.update(dict.fromkeys(groups[b], a))
         groups[a] += groups.pop(b)
-    program.steps = _without_idle_copies(program.steps, program)
+    replacements: dict[Step, list[Step]] = {}
+    for depth, copy in copies:
+        if program.home(copy.inputs[0]) is program.home(copy.outputs[0]):
+            replacements[copy] = []
+        elif depth and can_swap(copy):
+            replacements[copy] = [Swap(copy.inputs, copy.outputs, origin=copy.origin)]
+    program.steps = _replaced(program.steps, replacements)
 
 
 def _copies(steps: Sequence[Step], depth: int) -> Iterable[tuple[int, Copy]]:
@@ -45,21 +63,19 @@ def _copies(steps: Sequence[Step], depth: int) -> Iterable[tuple[int, Copy]]:
                 yield from _copies(block, depth + isinstance(step, Loop))
 
 
-def _without_idle_copies(steps: list[Step], program: Program) -> list[Step]:
+def _replaced(steps: list[Step], replacements: dict[Step, list[Step]]) -> list[Step]:
     for step in steps:
         if isinstance(step, Control):
-            step.blocks = [_without_idle_copies(block, program) for block in step.blocks]
-    return [
-        s
-        for s in steps
-        if not isinstance(s, Copy) or program.home(s.inputs[0]) is not program.home(s.outputs[0])
-    ]
+            step.blocks = [_replaced(block, replacements) for block in step.blocks]
+    return [new for step in steps for new in replacements.get(step, [step])]
 
 
 class _Liveness:
     def __init__(self, buffers: Iterable[Buffer]) -> None:
         self.bit = {buffer: 1 << n for n, buffer in enumerate(dict.fromkeys(buffers))}
         self.conflicts = dict.fromkeys(self.bit, 0)
+        self.after: dict[Step, int] = {}
+        """What is live after each copy."""
         self._needs: dict[Loop, int] = {}
 
     def set_of(self, buffers: Iterable[Buffer]) -> int:
@@ -101,7 +117,7 @@ class _Liveness:
             if buffer not in self.bit:
                 continue
             if isinstance(step, Copy):
-                clash = live & ~reads
+                clash, self.after[step] = live & ~reads, live
             else:
                 clash = live | reads & ~self.set_of(_read_only_where_written(step, buffer))
             self.conflicts[buffer] |= clash & ~self.bit[buffer]

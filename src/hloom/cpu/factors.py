@@ -1,0 +1,127 @@
+"""Finds the matrix product in a map, and brings it into the form with the least work."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+from hloom.cpu.shortcuts import shortcut_for
+from hloom.cpu.target import Target
+from hloom.loops.build import contractible, select
+from hloom.loops.functions import Function, extent_of, rewrite, shortcut, substitute, walk
+from hloom.loops.index import stride_in
+from hloom.loops.nodes import Expr, Type, counter, integer
+from hloom.loops.spaces import Roots, Variables, extent, folds_in, merge
+
+LEAST_PRODUCTS = 2048
+FEW_ROWS = 8
+"""Up to so many rows do not repay turning the other factor."""
+LEAST_SYMMETRIC = 64
+
+
+def _multiply(a: Expr, b: Expr) -> Expr:
+    return contractible("mul", a, b)
+
+
+@dataclass(frozen=True)
+class Product:
+    """`sum` adds left * right over `depth`. Only `left` varies with `row`, and only `right` with `column`."""
+
+    sum: Expr
+    left: Expr
+    right: Expr
+    row: Expr
+    column: Expr
+    depth: Variables
+    multiply: Callable[[Expr, Expr], Expr] = _multiply
+    upper_half: bool = False
+    """Whether the sums below the diagonal may be left out."""
+
+
+def is_plain(factor: Expr) -> bool:
+    return factor.op == "load" and factor.args[0].lo >= 0 and factor.args[0].hi < factor.data.size
+
+
+def is_contiguous(factor: Expr, along: Expr) -> bool:
+    return is_plain(factor) and stride_in(factor.args[0], along) == 1
+
+
+def find_product(variables: Variables, nodes: list[Expr]) -> Product | None:
+    folds = folds_in(nodes)
+    if len(folds) != 1 or len(folds[0].args) != 2 or len(variables) < 2:
+        return None
+    whole, column = folds[0], variables[-1]
+    initial, term = whole.args
+    combiner = whole.data.combiner
+    if term.op != "mul" or initial.free or not combiner.identity or combiner.function.results[0].op != "add":
+        return None
+    left, right = term.args if column in term.args[1].free else term.args[::-1]
+    rows = [each for each in variables if each in left.free - right.free]
+    if not rows or column not in right.free - left.free or extent(column) < 4 or term.type.bytes < 4:
+        return None
+    if extent_of(variables) * extent_of(whole.data.variables) < LEAST_PRODUCTS:
+        return None
+    if extent_of(rows) < 4 and not is_contiguous(right, column):
+        return None
+    row = rows[-1] if extent(rows[-1]) >= 4 else max(rows, key=extent)
+    return Product(whole, left, right, row, column, whole.data.variables)
+
+
+def few_rows(variables: Variables, nodes: list[Expr]) -> Expr | None:
+    """The variable, if any, over a few rows that each meet all long rows of a matrix, as in `x @ w.T`."""
+    folds = folds_in(nodes)
+    if len(folds) != 1 or len(variables) < 2 or folds[0].args[-1].op != "mul":
+        return None
+    along, factors = folds[0].data.variables[-1], folds[0].args[-1].args
+    loads = [each for each in walk(factors) if each.op == "load" and along in each.free]
+    if extent(along) < 128 or any(stride_in(each.args[0], along) != 1 for each in loads):
+        return None
+    one_sided = factors[0].free ^ factors[1].free
+    return next((e for e in variables[-2:] if e in one_sided and extent(e) <= FEW_ROWS), None)
+
+
+def is_symmetric(product: Product) -> bool:
+    """Whether it multiplies a large matrix by its own transpose."""
+    row, column = product.row, product.column
+    if extent(row) != extent(column) or min(extent(row), extent_of(product.depth)) < LEAST_SYMMETRIC:
+        return False
+    return substitute([product.left], {row: column})[0] is product.right
+
+
+def with_long_columns(
+    product: Product, variables: Variables, roots: Roots, lanes: int
+) -> tuple[Product, Variables, Roots]:
+    """Joins the last two dimensions of the right factor, where the last alone would leave lanes idle."""
+    outer, column = variables[-2:]
+    if outer in product.left.free or -extent(column) % (2 * lanes) * 8 <= extent(column):
+        return product, variables, roots
+    around = rewrite(roots, lambda old, new: old.args[0] if old is product.sum else new)
+    if len(merge((outer, column), around)[0]) > 1:
+        return product, variables, roots
+    whole = counter("c", extent(outer) * extent(column))
+    values = {outer: whole // extent(column), column: whole % extent(column)}
+    total, right, *rest = substitute([product.sum, product.right, *roots], values)
+    return replace(product, sum=total, right=right, column=whole), (*variables[:-2], whole), tuple(rest)
+
+
+_PAIR_SUM = Function.of(
+    [Type.I32] * 2, lambda a, b: [(a << 16 >> 16) * (b << 16 >> 16) + (a >> 16) * (b >> 16)]
+)
+
+
+def in_pairs(product: Product, target: Target) -> Product:
+    """Integers of up to 16 bits go two to a lane, where one instruction multiplies and adds both."""
+    factors, (*outer, last) = (product.left, product.right), product.depth
+    narrow = all(e.type is Type.I32 and Type.I16.lo <= e.lo and e.hi <= Type.I16.hi for e in factors)
+    if not narrow or extent(last) < 16 or not shortcut_for("pair_sum", target):
+        return product
+    step = counter("k", -(-extent(last) // 2))
+    lows, highs = (substitute(factors, {last: 2 * step + n}) for n in (0, 1))
+    left, right = (
+        low & 0xFFFF | select(2 * step + 1 < extent(last), high, integer(0, Type.I32)) << 16
+        for low, high in zip(lows, highs)
+    )
+    return replace(
+        product, left=left, right=right, depth=(*outer, step),
+        multiply=lambda a, b: shortcut("pair_sum", _PAIR_SUM, a, b),
+    )  # fmt: skip
