@@ -82,7 +82,8 @@ class _Emitter(ValueEmitter):
                             statement.variable, self._as_bound(statement.variable, value, scope.code), scope
                         )
                     case Prefetch():
-                        memory.prefetch(scope.code, self.place(statement.buffer, statement.position, scope))
+                        place = self.place(statement.buffer, statement.position, scope)
+                        memory.prefetch(scope.code, place, statement.soon)
                     case For():
                         self._for(statement, scope)
                     case While():
@@ -171,13 +172,16 @@ class _Emitter(ValueEmitter):
         most = scope.lanes.active or lanes
         group = math.gcd(most, LANES_AT_A_TIME)
 
-        def arguments(code: Code, lane: Value) -> list[Value]:
-            return [slot.lane(code, lane) if slot else value for value, slot in zip(values, slots)]
+        def arguments(code: Code, lane: Value, part: slice = slice(None)) -> list[Value]:
+            return [
+                slot.lane(code, lane) if slot else value for value, slot in zip(values[part], slots[part])
+            ]
 
-        def several(code: Code, lane: Value, carried: list[Value]) -> list[Value]:
-            """All are loaded first, since a load may wait for the address of every store before it."""
-            for each in [arguments(code, code.binary("add", lane, n)) for n in range(group)]:
-                run(code, each)
+        def several(code: Code, first: Value, carried: list[Value]) -> list[Value]:
+            """Positions are loaded first, since a load may wait for the address of every store before it."""
+            numbers = [code.binary("add", first, n) for n in range(group)]
+            for lane, position in [(lane, arguments(code, lane, slice(1))) for lane in numbers]:
+                run(code, position + arguments(code, lane, slice(1, None)))
             return carried
 
         every = code if active is None else code.nested()

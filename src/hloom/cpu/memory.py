@@ -146,9 +146,10 @@ class Spilled:
         )
 
 
-def prefetch(code: Code, place: Place) -> None:
+def prefetch(code: Code, place: Place, soon: bool = True) -> None:
     if place.lanes > 1 and place.stride != 1:
         return
     address = place.address(code)
     for offset in range(0, place.lanes * place.buffer.type.bytes, CACHE_LINE):
-        code.do(f"call void @llvm.prefetch({code.offset(address, 'i8', i64(offset))}, i32 0, i32 3, i32 1)")
+        line = code.offset(address, "i8", i64(offset))
+        code.do(f"call void @llvm.prefetch({line}, i32 0, i32 {2 + soon}, i32 1)")

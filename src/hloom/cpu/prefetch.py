@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 from hloom.cpu.costs import CACHE_BYTES, PREFETCH_ROWS
 from hloom.loops.build import prefetching
@@ -10,6 +11,7 @@ from hloom.loops.functions import rewrite, substitute, walk
 from hloom.loops.index import stride_in, terms_of
 from hloom.loops.nodes import Expr
 from hloom.loops.spaces import Roots, Variables, folds_in
+from hloom.loops.statements import Block, For, Prefetch, Store
 
 
 def prefetch_rows(
@@ -45,3 +47,21 @@ def prefetch_rows(
     if not later:
         return roots
     return rewrite(roots, lambda old, new: prefetching(new, old.data, later[old]) if old in later else new)
+
+
+def stream_of(block: Block) -> Store | None:
+    """The store, if there is one, by which a nest of plain loops fills a buffer vector after vector."""
+    loop = block[0] if len(block) == 1 else None
+    if not isinstance(loop, For):
+        return None
+    if loop.lanes == 1:
+        return stream_of(loop.body)
+    store = loop.body[0]
+    return store if isinstance(store, Store) and stride_in(store.position, loop.variable) == 1 else None
+
+
+def with_hints(block: Block, hints: Sequence[Prefetch]) -> Block:
+    """For a block that has a stream: with the hints in its vector loop."""
+    (loop,) = block
+    assert isinstance(loop, For)
+    return [replace(loop, body=[*loop.body, *hints] if loop.lanes > 1 else with_hints(loop.body, hints))]

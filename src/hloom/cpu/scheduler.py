@@ -18,12 +18,15 @@ from hloom.cpu.transposes import schedule_transpose
 from hloom.cpu.unrolling import jammed, unroll
 from hloom.loops.build import select
 from hloom.loops.functions import Folding, extent_of, fold, rewrite, substitute, walk
-from hloom.loops.index import flatten
+from hloom.loops.index import flatten, stride_in
 from hloom.loops.nodes import Buffer, Expr, counter, node
 from hloom.loops.program import Accumulate, Copy, Largest, Map, Scan, Sort, Step
 from hloom.loops.spaces import Roots, Variables, extent, folds_in, regroup, regroup_folds
 from hloom.loops.statements import Nest, Store
 
+BAND_BYTES = 32 << 10
+LEAST_BAND_SHARE = 32
+"""A band is at least so many times as large as its partial sums."""
 LONGEST_SUM = 4096
 """A matrix product with a longer one is cut into parts, so that a panel stays in the cache."""
 
@@ -122,6 +125,8 @@ def _parts_to_split(whole: Expr, variables: Variables, product: Product | None, 
     length, first = extent_of(folding.variables), extent(folding.variables[0])
     if not folding.combiner.reorderable or not whole.free <= set(variables):
         return 0
+    if not product and (parts := _bands(whole, machine)):
+        return parts
     outputs, last = extent_of(whole.free), extent(variables[-1]) if variables else 1
     work = outputs * length * max(len(walk(whole.args)), 4) / 16
     idle = machine.shares(work) and length >= 16 * outputs
@@ -145,6 +150,21 @@ def _parts_to_split(whole: Expr, variables: Variables, product: Product | None, 
             parts,
         )
     return parts if wanted > 1 and parts > 1 else 0
+
+
+def _bands(whole: Expr, machine: Machine) -> int:
+    """A fold down a large array goes band by band: so it reads in order, beside the bands' other readers."""
+    first = whole.data.variables[0]
+    large = [
+        e for e in walk(whole.args) if e.op == "load" and first in e.free and e.data.bytes > 2 * CACHE_BYTES
+    ]
+    if not large or any(stride_in(e.args[0], first) != e.data.size // extent(first) for e in large):
+        return 0
+    row = sum(buffer.bytes for buffer in {each.data for each in large}) // extent(first)
+    sums = extent_of(whole.free) * sum(each.type.bytes for each in whole.args) // 2
+    least = max(-(-LEAST_BAND_SHARE * sums // row), BAND_BYTES // row, 1)
+    heights = (n for n in range(least, min(4 * least, CACHE_BYTES // 2 // row) + 1) if extent(first) % n == 0)
+    return next((extent(first) // n for n in heights if is_balanced(extent(first) // n, machine.threads)), 0)
 
 
 def _split_fold(whole: Expr, parts: int, variables: Variables, roots: Roots) -> tuple[Map, Roots]:

@@ -13,8 +13,9 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
-from hloom.cpu.costs import MOST_PREPARED_BYTES, THREADED_CYCLES, Machine
+from hloom.cpu.costs import CACHE_BYTES, MOST_PREPARED_BYTES, THREADED_CYCLES, Machine
 from hloom.cpu.nests import is_balanced
+from hloom.cpu.prefetch import stream_of, with_hints
 from hloom.cpu.scheduler import schedule
 from hloom.loops.functions import extent_of, substitute, walk
 from hloom.loops.nodes import Buffer, Expr, counter
@@ -26,6 +27,7 @@ from hloom.loops.statements import (
     EachLane,
     For,
     Nest,
+    Prefetch,
     Read,
     Statement,
     Store,
@@ -316,3 +318,17 @@ def _settle(stage: Stage, uses: Counter[Buffer], machine: Machine) -> None:
     grain_bytes = sum(buffer.bytes for buffer in local) / stage.grains
     stage.tile = max(min(int(TILE_BYTES / max(grain_bytes, 1)), most) // stage.align, 1) * stage.align
     stage.shrunk = {buffer for buffer in local if buffer.kind == "temporary" and uses[buffer] == 1}
+    _fetch_next_tile(stage, [buffer for buffer in local if buffer not in stage.shrunk])
+
+
+def _fetch_next_tile(stage: Stage, buffers: Sequence[Buffer]) -> None:
+    """Kernels that take turns would leave memory idle while one computes. So the busiest fetches for all."""
+    streams = {kernel: store for kernel in stage.kernels if (store := stream_of(kernel.nest.body))}
+    if not streams or sum(buffer.bytes for buffer in buffers) < 4 * CACHE_BYTES:
+        return
+    host = max(streams, key=lambda kernel: kernel.size * streams[kernel].buffer.size)
+    size = streams[host].buffer.size
+    ahead = streams[host].position + size // stage.grains * stage.tile
+    hints = [Prefetch(buffer, ahead, soon=False) for buffer in buffers if buffer.size == size]
+    if size // stage.grains * stage.tile * sum(hint.buffer.type.bytes for hint in hints) <= CACHE_BYTES // 4:
+        host.nest = replace(host.nest, body=with_hints(host.nest.body, hints))

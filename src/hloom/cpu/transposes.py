@@ -4,19 +4,20 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from hloom.cpu.costs import BYTES_A_CYCLE, Machine, native_lanes
+from hloom.cpu.costs import BYTES_A_CYCLE, CACHE_BYTES, Machine, native_lanes
 from hloom.cpu.memory import MOST_INTERLEAVED
 from hloom.cpu.nests import shared_loops, stores_of
-from hloom.loops.build import minimum
+from hloom.loops.build import minimum, prefetching
 from hloom.loops.functions import extent_of, rewrite, substitute
 from hloom.loops.index import stride_in
 from hloom.loops.nodes import Buffer, Expr, counter, integer, variable
 from hloom.loops.spaces import Roots, Variables, extent
-from hloom.loops.statements import For, Nest, Read, Statement, Store, Transpose
+from hloom.loops.statements import For, Nest, Prefetch, Read, Statement, Store, Transpose
 
 LEAST_SIDE = 8
 MOST_SIDE = 16
 LEAST_ELEMENTS = 1024
+TILES_AHEAD = 2
 
 
 def _crosswise(nodes: list[Expr], row: Expr, column: Expr) -> list[Expr]:
@@ -50,14 +51,23 @@ def schedule_transpose(
             Buffer("square", load.type, side * side, "local"),
             variable("turned", load.type),
         )
-        fill = Store(square, across * side + down, substitute([load], inner)[0])
+        (value,) = substitute([load], inner)
+        if value.op == "load" and value.data.bytes > CACHE_BYTES:
+            (later,) = substitute(value.args, {across: across + TILES_AHEAD * side})
+            value = prefetching(value, value.data, later + side - 1)
+        fill = Store(square, across * side + down, value)
         rows = For(
             across, integer(0), integer(side), [For(down, integer(0), integer(side), [fill], side, True)]
         )
         body += [rows, Transpose(square, side)]
         reads.append(Read(turned[load], square, down * side + across))
     stores = stores_of(buffers, substitute(rewrite(roots, lambda old, new: turned.get(old, new)), inner))
-    line = For(across, tile * side - left, integer(side), [*reads, *stores], side, extent(column) % side == 0)
+    hints = [
+        Prefetch(s.buffer, s.position + TILES_AHEAD * side) for s in stores if s.buffer.bytes > CACHE_BYTES
+    ]
+    line = For(
+        across, tile * side - left, integer(side), [*reads, *stores, *hints], side, extent(column) % side == 0
+    )
     body.append(For(down, band * side - top, integer(side), [line]))
     outer = [band if each is row else tile if each is column else each for each in variables]
     cycles = extent_of(variables) * (len(nodes) / side + 2 * roots[1].type.bytes / BYTES_A_CYCLE)

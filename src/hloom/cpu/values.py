@@ -224,6 +224,10 @@ class ValueEmitter:
         picks = [lane - node.data if 0 <= lane - node.data < count else count for lane in range(count)]
         return scope.code.shuffle(scope.code.select(mask, value, filler) if mask else value, filler, picks)
 
+    def _lane(self, node: Expr, scope: Scope) -> Value:
+        vector = self(node.args[0])
+        return vector if vector.lanes == 1 else scope.code.shuffle(vector, None, [node.data % vector.lanes])
+
     def _pack(self, node: Expr, scope: Scope) -> Value:
         """A vector of the arguments. Spare lanes repeat the first, which is as harmless as it."""
         first, *others = map(self, node.args)
@@ -332,13 +336,13 @@ class ValueEmitter:
         initial, elements, own = node.args[:count], node.args[count:], folding.lanes > 1
         lanes = folding.lanes if own else scope.lanes.count if scope.lanes and self.varying & node.free else 1
 
+        neutral = [self.widened(each, lanes) for each in folding.combiner.identity or ()]
+
         def step(inner: Scope, totals: list[Value], depth: int = 0) -> Sequence[Value]:
             if depth == len(folding.variables):
-                new = self.call(
-                    folding.combiner.in_order or combine,
-                    [*totals, *(self.widened(each, lanes) for each in elements)],
-                    inner,
-                )
+                new = [self.widened(each, lanes) for each in elements]
+                if totals != neutral:
+                    new = self.call(folding.combiner.in_order or combine, [*totals, *new], inner)
                 mask = inner.lanes.mask if own and inner.lanes else None
                 return [inner.code.select(mask, a, b) for a, b in zip(new, totals)] if mask else new
             name, deeper = folding.variables[depth], lambda within, values: step(within, values, depth + 1)
@@ -373,7 +377,7 @@ _SPECIAL: dict[str, Callable[[ValueEmitter, Expr, Scope], Value]] = {
     "const": lambda emitter, node, scope: literal(node),
     "fold": ValueEmitter._fold,
     "load": ValueEmitter._load,
-    "lane": lambda emitter, node, scope: scope.code.shuffle(emitter(node.args[0]), None, [node.data]),
+    "lane": ValueEmitter._lane,
     "pack": ValueEmitter._pack,
     "prefetch": ValueEmitter._prefetch,
     "rarely": ValueEmitter._rarely,

@@ -297,3 +297,8 @@ def prefetching(value: Expr, buffer: Buffer, position: Expr) -> Expr:
 def shifted(value: Expr, distance: int, filler: Expr) -> Expr:
     """In a vector loop that `value` varies with: its value so many lanes before, or else `filler`."""
     return node("shifted", value.type, (value, filler), distance)
+
+
+def last_lane(value: Expr) -> Expr:
+    """In a vector loop: the value in the last lane, as a scalar. Arbitrary if that lane is masked."""
+    return node("lane", value.type, (value,), -1)

@@ -36,6 +36,8 @@ class Read:
 class Prefetch:
     buffer: Buffer
     position: Expr
+    soon: bool = True
+    """Whether it is wanted soon enough to be worth room in the nearest cache."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -73,7 +75,7 @@ class If:
 class EachLane:
     """Computes the values for all lanes, then runs the body for each in order where `condition` holds.
 
-    The body sees the lane through `variables` alone.
+    The body sees the lane through `variables` alone. The first of them should be where it stores.
     """
 
     variables: Sequence[Expr]
