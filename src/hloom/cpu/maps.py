@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from hloom.cpu.costs import BYTES_A_CYCLE, CACHE_BYTES, Estimate, Machine, native_lanes, power_of_two
+from hloom.cpu.edges import pieces
 from hloom.cpu.nests import is_balanced, loops, share, stores_of
 from hloom.cpu.packing import Pack, pack_loads
 from hloom.cpu.prefetch import prefetch_rows
@@ -14,7 +15,7 @@ from hloom.cpu.unrolling import shortened, unroll_short, without_row_folds
 from hloom.loops.functions import Folding, extent_of, rewrite, substitute, walk
 from hloom.loops.nodes import Buffer, Expr
 from hloom.loops.spaces import Roots, Variables, extent, folds_in, refolded
-from hloom.loops.statements import Nest
+from hloom.loops.statements import Block, Nest
 
 
 class _Choice(NamedTuple):
@@ -125,6 +126,15 @@ def schedule_map(
         counts = [-(-extent(each) // (lanes if each is vector else 1)) for each in variables]
         fit = (each for each, count in zip(variables, counts) if is_balanced(count, machine.threads))
         unit = next(fit, variables[counts.index(max(counts))]) if machine.shares(cycles) else variables[0]
-    body = loops(variables, stores_of(buffers, roots), unit, vector, lanes)
     units, align = 1 if unit is None else extent(unit), lanes if unit is vector else 1
-    return [*packs, Nest(body, units, int(cycles), align, describe(vector, lanes, roots), unit)]
+    body: Block = stores_of(buffers, roots)
+    parts: list[Expr] = []
+    if vector is not None:
+        at, body = variables.index(vector), []
+        for name, own in [(vector, roots)] if choice.estimate.folds else pieces(roots, vector, lanes):
+            inner = loops(variables[at + 1 :], stores_of(buffers, own), unit)
+            body += loops((name,), inner, name if unit is vector else None, name, lanes, of=vector)
+            parts += [name] * (unit is vector)
+        variables = variables[:at]
+    nest = Nest(loops(variables, body, unit), units, int(cycles), align, describe(vector, lanes, roots), unit)
+    return [*packs, replace(nest, unit_parts=parts)]

@@ -85,6 +85,13 @@ def load_records(code: Code, place: Place, mask: Value | None) -> Value:
 
 
 def store(code: Code, place: Place, value: Value, mask: Value | None) -> None:
+    if place.stride == -1:
+        backwards = range(place.lanes - 1, -1, -1)
+        forwards = place._replace(start=code.binary("sub", place.start, place.lanes - 1), stride=1)
+        store(
+            code, forwards, code.shuffle(value, None, backwards), mask and code.shuffle(mask, None, backwards)
+        )
+        return
     if place.buffer.type is BOOL:
         value = code.resize(value, "i8", signed=False)
     if place.lanes > 1 and place.stride != 1:
@@ -147,9 +154,9 @@ class Spilled:
 
 
 def prefetch(code: Code, place: Place, soon: bool = True) -> None:
-    if place.lanes > 1 and place.stride != 1:
+    if place.lanes > 1 and place.stride < 1:
         return
-    address = place.address(code)
-    for offset in range(0, place.lanes * place.buffer.type.bytes, CACHE_LINE):
+    address, step = place.address(code), max(place.stride, 1) * place.buffer.type.bytes
+    for offset in range(0, place.lanes * step, max(CACHE_LINE, step)):
         line = code.offset(address, "i8", i64(offset))
         code.do(f"call void @llvm.prefetch({line}, i32 0, i32 {2 + soon}, i32 1)")

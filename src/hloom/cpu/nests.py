@@ -6,6 +6,7 @@ import itertools
 from collections.abc import Sequence
 
 from hloom.cpu.costs import Machine
+from hloom.loops.build import maximum, minimum
 from hloom.loops.functions import extent_of
 from hloom.loops.nodes import Buffer, Expr, integer
 from hloom.loops.spaces import Roots, Variables, extent, fuse
@@ -33,12 +34,23 @@ def is_balanced(units: int, threads: int) -> bool:
 
 
 def loops(
-    variables: Variables, body: Block, unit: Expr | None, vector: Expr | None = None, lanes: int = 1
+    variables: Variables,
+    body: Block,
+    unit: Expr | None,
+    vector: Expr | None = None,
+    lanes: int = 1,
+    of: Expr | None = None,
 ) -> Block:
+    """Each variable runs over its bounds. The vector may be a piece `of` a longer one."""
     for variable in reversed(variables):
-        span = (FIRST, LAST) if variable is unit else (integer(0), integer(extent(variable)))
+        start, stop = integer(variable.lo), integer(variable.hi + 1)
+        if variable is unit:
+            start, stop = (
+                maximum(FIRST, start),
+                LAST if of is None or of.hi == variable.hi else minimum(LAST, stop),
+            )
         count = lanes if variable is vector else 1
-        body = [For(variable, *span, body, count, whole=extent(variable) % count == 0)]
+        body = [For(variable, start, stop, body, count, whole=extent(variable) % count == 0)]
     return body
 
 

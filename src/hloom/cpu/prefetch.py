@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
@@ -9,9 +10,13 @@ from hloom.cpu.costs import CACHE_BYTES, PREFETCH_ROWS
 from hloom.loops.build import prefetching
 from hloom.loops.functions import rewrite, substitute, walk
 from hloom.loops.index import stride_in, terms_of
-from hloom.loops.nodes import Expr
+from hloom.loops.nodes import Buffer, Expr
 from hloom.loops.spaces import Roots, Variables, folds_in
-from hloom.loops.statements import Block, For, Prefetch, Store
+from hloom.loops.statements import Block, EachLane, For, If, Prefetch, Statement, Store
+
+STREAM_AHEAD = 2048
+"""In bytes."""
+LONGEST_RECORD = 32
 
 
 def prefetch_rows(
@@ -65,3 +70,68 @@ def with_hints(block: Block, hints: Sequence[Prefetch]) -> Block:
     (loop,) = block
     assert isinstance(loop, For)
     return [replace(loop, body=[*loop.body, *hints] if loop.lanes > 1 else with_hints(loop.body, hints))]
+
+
+def _is_stream(position: Expr, order: Variables, size: int) -> bool:
+    """Whether loops in this order walk forwards through memory, at least as far as a hint reaches."""
+    covered = 1
+    for each in reversed(order):
+        stride = stride_in(position, each)
+        if (
+            stride is None
+            or not 0 <= stride <= max(2 * covered, LONGEST_RECORD)
+            or (stride == 0 and covered == 1)
+        ):
+            return False
+        covered = max(covered, stride * (each.hi - each.lo + 1))
+        if covered * size >= 4 * STREAM_AHEAD:
+            return True
+    return False
+
+
+def _streaming(roots: Roots, order: Variables, vector: Expr | None, large: Callable[[Buffer], bool]) -> Roots:
+    nodes = walk(roots)
+    folds, hinted = folds_in(nodes), {each.args[0] for each in nodes if each.op == "prefetch"}
+    vectors = {vector, *(fold.data.variables[-1] for fold in folds if fold.data.lanes > 1)}
+    chosen = {}
+    for load in nodes:
+        if (
+            load.op == "load"
+            and large(load.data)
+            and load not in hinted
+            and not vectors.isdisjoint(load.free)
+        ):
+            inner = [e for fold in reversed(folds) for e in fold.data.variables if e in load.free]
+            if _is_stream(load.args[0], (*order, *dict.fromkeys(inner)), load.type.bytes):
+                chosen[load.data, round(terms_of(load.args[0])[1] * load.type.bytes / CACHE_BYTES)] = load
+    later = {load: load.args[0] + STREAM_AHEAD // load.type.bytes for load in chosen.values()}
+    if not later:
+        return roots
+    return rewrite(roots, lambda old, new: prefetching(new, old.data, later[old]) if old in later else new)
+
+
+def prefetch_streams(
+    block: Block, large: Callable[[Buffer], bool], order: Variables = (), vector: Expr | None = None
+) -> Block:
+    """Hints a little ahead in large arrays. The processor's own guesses stop at each page, and at stores."""
+    made: list[Statement] = []
+    for kind, run in itertools.groupby(block, type):
+        if kind is Store:
+            stores = [each for each in run if isinstance(each, Store)]
+            values = _streaming(tuple(each.value for each in stores), order, vector, large)
+            made += [replace(store, value=value) for store, value in zip(stores, values)]
+            for buffer, at in {each.buffer: each.position for each in stores if large(each.buffer)}.items():
+                if vector in at.free and _is_stream(at, order, buffer.type.bytes):
+                    made.append(Prefetch(buffer, at + STREAM_AHEAD // buffer.type.bytes))
+            continue
+        for each in run:
+            if isinstance(each, For):
+                inner = each.variable if each.lanes > 1 else vector
+                each = replace(each, body=prefetch_streams(each.body, large, (*order, each.variable), inner))
+            elif isinstance(each, If):
+                each = replace(each, body=prefetch_streams(each.body, large, order, vector))
+            elif isinstance(each, EachLane):
+                *values_, condition = _streaming((*each.values, each.condition), order, vector, large)
+                each = replace(each, values=values_, condition=condition)
+            made.append(each)
+    return made

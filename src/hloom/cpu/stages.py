@@ -15,7 +15,7 @@ from dataclasses import dataclass, field, replace
 
 from hloom.cpu.costs import CACHE_BYTES, MOST_PREPARED_BYTES, THREADED_CYCLES, Machine
 from hloom.cpu.nests import is_balanced
-from hloom.cpu.prefetch import stream_of, with_hints
+from hloom.cpu.prefetch import prefetch_streams, stream_of, with_hints
 from hloom.cpu.scheduler import schedule
 from hloom.loops.functions import extent_of, substitute, walk
 from hloom.loops.nodes import Buffer, Expr, counter
@@ -99,7 +99,8 @@ class Kernel:
         if unit is None or buffer.size % grains or len(positions) < len(self.positions[buffer]):
             return False
         grain, units, share = counter("grain", grains), self.nest.units // grains, buffer.size // grains
-        placed = substitute(positions, {unit: grain * units + counter("unit", units)})
+        at = grain * units + counter("unit", units)
+        placed = substitute(positions, dict.fromkeys((unit, *self.nest.unit_parts), at))
         return all(
             offset.lo >= 0 and offset.hi < share for offset in (each - grain * share for each in placed)
         )
@@ -118,6 +119,8 @@ class Stage:
     steals: bool = False
     """Whether a task that is done takes tiles from the others."""
     shrunk: set[Buffer] = field(default_factory=set)
+    streamed: Sequence[Buffer] = ()
+    """The other buffers of which each tile touches only its own share."""
 
     @property
     def align(self) -> int:
@@ -189,6 +192,7 @@ def build_stages(program: Program, machine: Machine) -> list[Item]:
     for stage in items_in(items):
         if isinstance(stage, Stage):
             _settle(stage, uses, machine)
+            _fetch_ahead(stage, program)
     return items
 
 
@@ -318,17 +322,28 @@ def _settle(stage: Stage, uses: Counter[Buffer], machine: Machine) -> None:
     grain_bytes = sum(buffer.bytes for buffer in local) / stage.grains
     stage.tile = max(min(int(TILE_BYTES / max(grain_bytes, 1)), most) // stage.align, 1) * stage.align
     stage.shrunk = {buffer for buffer in local if buffer.kind == "temporary" and uses[buffer] == 1}
-    _fetch_next_tile(stage, [buffer for buffer in local if buffer not in stage.shrunk])
+    stage.streamed = [buffer for buffer in local if buffer not in stage.shrunk]
 
 
-def _fetch_next_tile(stage: Stage, buffers: Sequence[Buffer]) -> None:
+def _fetch_ahead(stage: Stage, program: Program) -> None:
+    large = {buffer for buffer in stage.buffers if buffer.bytes > 2 * CACHE_BYTES} - stage.shrunk
+    large -= _fetch_next_tile(stage, stage.streamed)
+    for kernel in stage.kernels:
+        if not large.isdisjoint(kernel.positions):
+            body = prefetch_streams(kernel.nest.body, lambda buffer: program.home(buffer) in large)
+            kernel.nest = replace(kernel.nest, body=body)
+
+
+def _fetch_next_tile(stage: Stage, buffers: Sequence[Buffer]) -> set[Buffer]:
     """Kernels that take turns would leave memory idle while one computes. So the busiest fetches for all."""
     streams = {kernel: store for kernel in stage.kernels if (store := stream_of(kernel.nest.body))}
     if not streams or sum(buffer.bytes for buffer in buffers) < 4 * CACHE_BYTES:
-        return
+        return set()
     host = max(streams, key=lambda kernel: kernel.size * streams[kernel].buffer.size)
     size = streams[host].buffer.size
-    ahead = streams[host].position + size // stage.grains * stage.tile
-    hints = [Prefetch(buffer, ahead, soon=False) for buffer in buffers if buffer.size == size]
-    if size // stage.grains * stage.tile * sum(hint.buffer.type.bytes for hint in hints) <= CACHE_BYTES // 4:
-        host.nest = replace(host.nest, body=with_hints(host.nest.body, hints))
+    alike, tile = [buffer for buffer in buffers if buffer.size == size], size // stage.grains * stage.tile
+    if tile * sum(buffer.type.bytes for buffer in alike) > CACHE_BYTES // 4:
+        return set()
+    hints = [Prefetch(buffer, streams[host].position + tile, soon=False) for buffer in alike]
+    host.nest = replace(host.nest, body=with_hints(host.nest.body, hints))
+    return set(alike)

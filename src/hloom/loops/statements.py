@@ -135,6 +135,8 @@ class Nest:
     """Buffers of which each unit is known to touch only its own equal share."""
     rescans: bool = False
     """Whether each call reads all of the input, so that a thread should make only one."""
+    unit_parts: Sequence[Expr] = ()
+    """Variables that stand for `unit`, each in a part of its range."""
     prepares: bool = False
     """Whether it alone writes its buffers, for a later nest, and so can run as early as its inputs allow."""
 

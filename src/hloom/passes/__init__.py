@@ -27,6 +27,7 @@ from hloom.passes.products import prepare_products
 from hloom.passes.residuals import shrink_residuals
 from hloom.passes.simplify import simplify
 from hloom.passes.sparse import sparse_updates
+from hloom.passes.windows import dissolve_updates
 
 __all__ = ["PIPELINE", "optimize"]
 
@@ -44,6 +45,7 @@ PIPELINE: tuple[tuple[str, Callable[[Module, Options], Module]], ...] = (
     ("dead-code", remove_dead_code),
     ("accumulators", sink_accumulators),
     ("sparse-updates", sparse_updates),
+    ("dense-updates", dissolve_updates),
     ("products", prepare_products),
     ("hoist", hoist_invariants),
     ("clean-up", remove_dead_code),
