@@ -166,9 +166,8 @@ class Code:
         ]
         results = list(body(inner, phis[0], phis[1:]))
         following = inner.binary("add nsw", phis[0], step)
-        inner.do(
-            f"br {inner.binary('icmp slt', following, stop)}, label %{inner.first}, label %{after.first}"
-        )
+        goes_on = inner.binary("icmp slt", following, stop)
+        inner.do(f"br {goes_on}, label %{inner.first}, label %{after.first}{_alignment(inner)}")
         entry = f"br label %{inner.first}"
         if not known:
             entry = f"br {self.binary('icmp slt', start, stop)}, label %{inner.first}, label %{after.first}"
@@ -201,7 +200,7 @@ class Code:
     def repeat(self, head: Code, condition: Value, body: Code) -> None:
         after = self.nested()
         head.do(f"br {condition}, label %{body.first}, label %{after.first}")
-        body.do(f"br label %{head.first}")
+        body.do(f"br label %{head.first}{_alignment(body)}")
         self.join(f"br label %{head.first}", head, body, after)
 
     def text(self) -> str:
@@ -209,4 +208,13 @@ class Code:
         return "\n".join([self.lines[0], *self.frame.prologue, *self.lines[1:]])
 
 
-METADATA = '!0 = !{!"branch_weights", i32 1, i32 1000}\n!1 = !{!"branch_weights", i32 1000, i32 1}'
+def _alignment(body: Code) -> str:
+    """Starts an innermost loop on a cache line, so that its speed does not depend on the code before it."""
+    return "" if any(line.endswith(_ALIGNED) for line in body.lines) else _ALIGNED
+
+
+_ALIGNED = ", !llvm.loop !2"
+METADATA = """
+!0 = !{!"branch_weights", i32 1, i32 1000}
+!1 = !{!"branch_weights", i32 1000, i32 1}
+!2 = distinct !{!2, !{!"llvm.loop.align", i32 64}}"""

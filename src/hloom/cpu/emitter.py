@@ -82,8 +82,7 @@ class _Emitter(ValueEmitter):
                             statement.variable, self._as_bound(statement.variable, value, scope.code), scope
                         )
                     case Prefetch():
-                        place = self.place(statement.buffer, statement.position, scope)
-                        memory.prefetch(scope.code, place, statement.soon)
+                        self.hint(statement.buffer, statement.position, scope, statement.soon)
                     case For():
                         self._for(statement, scope)
                     case While():

@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from hloom.cpu.costs import CACHE_BYTES, PREFETCH_ROWS
 from hloom.loops.build import prefetching
-from hloom.loops.functions import rewrite, substitute, walk
+from hloom.loops.functions import rewrite, substitute, walk, with_args
 from hloom.loops.index import stride_in, terms_of
 from hloom.loops.nodes import Buffer, Expr
 from hloom.loops.spaces import Roots, Variables, folds_in
@@ -17,6 +17,17 @@ from hloom.loops.statements import Block, EachLane, For, If, Prefetch, Statement
 STREAM_AHEAD = 2048
 """In bytes."""
 LONGEST_RECORD = 32
+
+
+def unchecked(position: Expr) -> Expr:
+    """Without the clamps and wraps of its indices. A hint can do no harm, and these seldom change anything."""
+    if position.op in ("min", "max") and position.args[1].op == "const":
+        return unchecked(position.args[0])
+    if position.op == "select" and position.args[0].args[:1] == position.args[2:]:
+        return unchecked(position.args[2])
+    if position.op in ("sum", "cast"):
+        return with_args(position, tuple(map(unchecked, position.args)))
+    return position
 
 
 def prefetch_rows(
@@ -48,7 +59,7 @@ def prefetch_rows(
             future = (
                 ahead(position, step) if ahead else substitute([position], {step: step + PREFETCH_ROWS})[0]
             )
-            later[load] = future
+            later[load] = unchecked(future)
     if not later:
         return roots
     return rewrite(roots, lambda old, new: prefetching(new, old.data, later[old]) if old in later else new)

@@ -17,7 +17,7 @@ from hloom.cpu.costs import (
     power_of_two,
 )
 from hloom.cpu.nests import is_balanced, loops
-from hloom.cpu.prefetch import prefetch_rows
+from hloom.cpu.prefetch import prefetch_rows, unchecked
 from hloom.cpu.unrolling import UNROLLED, unroll
 from hloom.ir import post_order
 from hloom.loops.build import assume, cast, minimum, select, shifted
@@ -159,7 +159,9 @@ class _Scatter:
         step, position = self.outer[-1], self.changes[0].position
         far = self.buffers[0].bytes > CACHE_BYTES // 2 and stride_in(position, step) is None
         hints = [
-            Prefetch(b, substitute([position], {step: step + PREFETCH_ROWS})[0]) for b in self.buffers if far
+            Prefetch(b, unchecked(substitute([position], {step: step + PREFETCH_ROWS})[0]))
+            for b in self.buffers
+            if far
         ]
         return self.with_roots(prefetch_rows(self.roots(), self.outer, [self.row])), list(hints)
 
@@ -350,7 +352,7 @@ def _by_owner(
         return substitute([position], {whole: soon})[0]
 
     inner = scatter.outer[len(positions) :]
-    hints = [Prefetch(buffer, ahead(roots[0], whole)) for buffer in scatter.buffers]
+    hints = [Prefetch(buffer, unchecked(ahead(roots[0], whole))) for buffer in scatter.buffers]
     fetching = prefetch_rows(tuple(roots), (whole,), [scatter.row], ahead)
     mine = scatter.with_roots(substitute(fetching, {whole: now}))
     apply = [Read(now, kept, slot), Read(soon, kept, minimum(slot + PREFETCH_ROWS // 2, total - 1))]

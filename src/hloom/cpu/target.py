@@ -45,6 +45,8 @@ class Target:
 def _start_llvm() -> None:
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
+    # Skylake and its kin decode a loop anew on each trip if one of its jumps crosses such a boundary.
+    llvm.set_option("hloom", "-x86-branches-within-32B-boundaries")
 
 
 @cache

@@ -5,6 +5,7 @@ Within a vector loop a value is a vector if it depends on the loop's variable, a
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
@@ -239,8 +240,17 @@ class ValueEmitter:
         return vector
 
     def _prefetch(self, node: Expr, scope: Scope) -> Value:
-        memory.prefetch(scope.code, self.place(node.data, node.args[1], scope))
+        self.hint(node.data, node.args[1], scope)
         return self(node.args[0])
+
+    def hint(self, buffer: Buffer, position: Expr, scope: Scope, soon: bool = True) -> None:
+        place = self.place(buffer, position, scope)
+        memory.prefetch(scope.code, place, soon)
+        # A row that an index picks may begin anywhere in a cache line, and so end in one more.
+        pitches = [n for atom, n in terms_of(position)[0].items() if atom.op != "var"]
+        if place.stride == 1 and scope.lanes and math.gcd(*pitches) * buffer.type.bytes % memory.CACHE_LINE:
+            end = scope.code.binary("add", place.start, (scope.lanes.active or place.lanes) - 1)
+            memory.prefetch(scope.code, place._replace(start=end, lanes=1), soon)
 
     def call(self, function: Function, arguments: Sequence[Value], scope: Scope) -> list[Value]:
         inner, lanes = scope.within(scope.code), max(argument.lanes for argument in arguments)

@@ -242,8 +242,9 @@ def cast(a: Expr, type: Type) -> Expr:
         kept = source.lo <= inner.lo and inner.hi <= source.hi
         if kept or type.bits <= source.bits:
             return cast(inner, type)
-    if type is INDEX and (lifted := _as_index(a)) is not None:
-        return lifted
+    narrows = source is not INDEX and type.bits < source.bits == 64
+    if (type is INDEX or narrows) and (lifted := _as_index(a)) is not None:
+        return cast(lifted, type)
     return _bounded("cast", type, (a,), (a.lo, a.hi))
 
 
@@ -251,7 +252,7 @@ def _as_index(a: Expr, depth: int = 6) -> Expr | None:
     """Arithmetic on loop counters that cannot have wrapped, in the index algebra, where strides show."""
     if a.op == "const":
         return integer(a.data)
-    if a.type is Type.U64 or not depth or (a.lo, a.hi) == (a.type.lo, a.type.hi):
+    if a.hi > INDEX.hi or not depth or (a.lo, a.hi) == (a.type.lo, a.type.hi):
         return None
     if a.op == "cast" and a.args[0].type is INDEX:
         return a.args[0]

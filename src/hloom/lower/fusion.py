@@ -29,6 +29,8 @@ STORING_UNCACHED = 12
 """...and for arrays of more than `CACHED_BYTES`."""
 CACHED_BYTES = 1 << 20
 MOST_DEPTH = 64
+SPARE_DEPTH = 8
+"""A kernel may be so much deeper, if it then needs nothing more stored."""
 MOST_WEIGHT = 1500
 MOST_USES = 12
 MOST_STACKED = 4
@@ -83,6 +85,11 @@ def _weight(instruction: Instruction) -> int:
     return 0 if isinstance(op, (*_VIEWS, ops.DynamicSlice)) else 2
 
 
+def _is_affine(instruction: Instruction) -> bool:
+    """On iotas and scalars, such an op dissolves into the index algebra."""
+    return instruction.shape.type.is_integer and instruction.op.opcode in ("add", "subtract", "multiply")
+
+
 def plan_fusion(
     order: list[Instruction], users: dict[Instruction, list[Instruction]], combiners: Combiners
 ) -> Plan:
@@ -97,13 +104,15 @@ class _Planner:
         self.position = {instruction: position for position, instruction in enumerate(order)}
         self.uses: dict[Instruction, dict[Use, float]] = defaultdict(dict)
         self.depth: dict[Instruction, int] = defaultdict(int)
+        """How far each value is from the kernel that computes it..."""
+        self.height: dict[Instruction, int] = defaultdict(int)
+        """...and from what cannot be fused."""
         self.load: dict[Instruction, int] = defaultdict(int)
         self.needed: dict[Instruction, str] = {}
         self.needed_at: dict[Instruction, int] = {}
         self.maps: set[Instruction] = set()
         self.with_fold: set[Instruction] = set()
         self.ways: dict[tuple[int, Instruction, int], int] = {}
-        self.small = self.plan.small
         self.cost: dict[Instruction, float] = {}
         self.deadline: dict[Instruction, tuple[int, int]] = {}
         self.window: dict[Instruction, tuple[tuple[Instruction, ...], Dims]] = {}
@@ -116,7 +125,7 @@ class _Planner:
         op = instruction.op
         if isinstance(op, ops.GetTupleElement) and not isinstance(instruction.operands[0].op, _FOLDS):
             return False
-        if instruction in self.small or isinstance(op, ops.Scatter | ops.DynamicUpdateSlice):
+        if instruction in self.plan.small or isinstance(op, ops.Scatter | ops.DynamicUpdateSlice):
             return False
         return has_rule(op) and not cumulative_dim(instruction)
 
@@ -128,11 +137,13 @@ class _Planner:
                 overwritten_at[target].append(position)
         for position, instruction in enumerate(order):
             if not self._is_fusible(instruction):
-                self.cost[instruction] = 0 if instruction in self.small else 1
+                self.cost[instruction] = 0 if instruction in self.plan.small else 1
             else:
                 inputs = [self._cost_as_input(operand, instruction) for operand in instruction.operands]
-                self.cost[instruction] = min(
-                    (_weight(instruction) + sum(inputs)) * fold_length(instruction), 1e6
+                weight = 0 if _is_affine(instruction) and not any(inputs) else _weight(instruction)
+                self.cost[instruction] = min((weight + sum(inputs)) * fold_length(instruction), 1e6)
+                self.height[instruction] = 1 + max(
+                    (self.height[each] for each in instruction.operands), default=0
                 )
                 inherited = [
                     self.deadline[operand] for operand in instruction.operands if operand in self.deadline
@@ -183,7 +194,7 @@ class _Planner:
                 if not counts_places(operand, instruction):
                     self._need(operand, f"handed whole to {self._taker(instruction)}", at)
         elif not self._is_fusible(instruction):
-            if instruction not in self.small:
+            if instruction not in self.plan.small:
                 self.plan.stored[instruction] = (
                     "the result of a scan" if isinstance(op, _FOLDS) else "updated in place"
                 )
@@ -218,7 +229,7 @@ class _Planner:
         op, size = instruction.op, size_of(instruction)
         if not uses or not size:
             return None
-        if self.depth[instruction] > MOST_DEPTH:
+        if self.depth[instruction] > MOST_DEPTH and self.height[instruction] > SPARE_DEPTH:
             return "its consumer's kernel is large enough"
         deadline, at_risk = self.deadline.get(instruction, (math.inf, 0))
         late = (use for use in uses if self.position[use[0]] >= deadline)
@@ -336,7 +347,7 @@ class _Planner:
             alike
             and same_op
             and self.depth[scatter] < 8
-            and not {scatter, inner} & self.small
+            and not {scatter, inner} & self.plan.small
             and access_of(inner).slices == access_of(scatter).slices
             and all(self.combiners(each.to_apply, False)[0].identity for each in (op, inner.op))
         )

@@ -17,7 +17,7 @@ from hloom.loops.spaces import extent, folds_in
 from hloom.loops.statements import Store
 
 LOOK_BACK = 8
-MOST_NODES = 600
+MOST_NODES = 800
 MOST_STREAMS = 16
 """Arrays that one loop walks through. More would crowd each other out of the first cache."""
 
