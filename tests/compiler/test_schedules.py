@@ -4,8 +4,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from compiled import agrees, schedules
+from compiled import agrees, module_of, schedules, text_of
 from jax import lax
+
+import hloom
 
 rng = np.random.default_rng(0)
 
@@ -76,6 +78,8 @@ PRODUCTS = {
     "result transposed": ("mk,kn->nm", (67, 130), (130, 21)),
     "batched": ("bhmk,bhnk->bhmn", (3, 2, 35, 17), (3, 2, 50, 17)),
     "skinny": ("mk,kn->mn", (1001, 40), (40, 5)),
+    "short columns": ("aibj,jcid->abcd", (5, 7, 9, 6), (6, 11, 7, 10)),
+    "overlapping columns": ("bmk,bkn->bmn", (7, 20, 33), (7, 33, 71)),
     "long": ("km,kn->mn", (9001, 13), (9001, 18)),
 }
 
@@ -134,7 +138,7 @@ def test_extremes_keep_nan_and_the_sign_of_zero(length):
 @pytest.mark.parametrize("axis", [0, 1])
 def test_prefix_sums(axis, reverse):
     executable = agrees(lambda x: lax.cumsum(x, axis, reverse), ids(100, 301, 203))
-    assert "running total" in schedules(executable)
+    assert ("running total", "scanned by doubling")[axis] in schedules(executable)
 
 
 def test_a_softmax_runs_tile_by_tile():
@@ -167,3 +171,74 @@ def test_the_first_nan_or_the_first_of_equals_is_picked(pick, length):
     function = getattr(jnp, pick)
     for row in x:
         assert agrees(function, row, threads=3)(row)[0] == getattr(np, pick)(row)
+
+
+@pytest.mark.parametrize("formula", ["ki,kj->ij", "ik,jk->ij"])
+@pytest.mark.parametrize("depth", [70, 9001])
+def test_half_of_a_symmetric_product_is_computed(formula, depth):
+    x = floats(depth, 83) if formula[0] == "k" else floats(83, depth)
+    executable = agrees(lambda x: jnp.einsum(formula, x, x) + jnp.arange(83), x, threads=3)
+    assert "upper half" in schedules(executable)
+
+
+@pytest.mark.parametrize("depth", [64, 77])
+@pytest.mark.parametrize("dtype", [np.int8, np.uint8, np.int16])
+def test_products_of_narrow_integers(dtype, depth):
+    limits = np.iinfo(dtype)
+    a, b = (rng.integers(limits.min, limits.max, s, dtype, True) for s in ((30, depth), (depth, 50)))
+    a[0], b[:, 0] = limits.min, limits.min
+    executable = agrees(lambda a, b: jnp.matmul(a, b, preferred_element_type=jnp.int32), a, b)
+    np.testing.assert_array_equal(executable(a, b)[0], a.astype(np.int32) @ b.astype(np.int32))
+
+
+@pytest.mark.parametrize("rows", [2, 5, 8])
+def test_a_few_rows_meet_a_transposed_matrix_where_it_lies(rows):
+    executable = agrees(lambda x, w: jnp.tanh(x @ w.T / 20), floats(rows, 301), floats(203, 301))
+    assert executable.temporary_bytes < 10_000
+
+
+@pytest.mark.parametrize("padding", ["SAME", "VALID"])
+@pytest.mark.parametrize(("taps", "strides"), [(3, (2, 2)), (4, (2, 3))])
+def test_a_transposed_convolution_runs_by_phases_and_keeps_its_nans(taps, strides, padding):
+    x, kernel = floats(4, 15, 13, 16), floats(taps, taps, 16, 16)
+    x[0, 5, 5, 0] = kernel[0, 1, 2, 3] = np.inf
+    module = module_of(lambda x, w: lax.conv_transpose(x, w, strides, padding), x, kernel)
+    (wanted,) = hloom.compile(module, backend="reference")(x, kernel)
+    np.testing.assert_allclose(hloom.compile(module)(x, kernel)[0], wanted, atol=1e-3)
+    assert text_of(module, "loops").count("in registers") >= strides[0] * strides[1]
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.int16, np.uint8])
+@pytest.mark.parametrize("width", [2, 3, 5, 10, 24])
+def test_short_rows_are_reduced_side_by_side(width, dtype):
+    def reduce(x, at):
+        return x.argmax(1), x.max(1), x[at].min(1)
+
+    agrees(reduce, rng.integers(0, 100, (1003, width)).astype(dtype), ids(1003, 517))
+
+
+@pytest.mark.parametrize("reduce", [jnp.sum, jnp.max, jnp.argmax])
+def test_a_large_array_is_reduced_band_by_band(reduce):
+    x = np.round(floats(3000, 250) * 3)
+    executable = agrees(lambda x: reduce(x - x.max(1, keepdims=True), 0), x, threads=3)
+    assert sum(kernel.bytes for kernel in executable.report.kernels) < 1.3 * x.nbytes
+
+
+@pytest.mark.parametrize("shape", [(1000,), (67, 203)])
+def test_the_edges_of_rolls_and_pads(shape):
+    def neighbours(x):
+        return (
+            jnp.roll(x, 3, -1)
+            - jnp.roll(x, -20, -1)
+            + jnp.pad(x[..., 2:-1], [(0, 0)] * (x.ndim - 1) + [(1, 2)])
+        )
+
+    agrees(neighbours, floats(*shape), threads=3)
+
+
+@pytest.mark.parametrize("columns", [97, 417])
+@pytest.mark.parametrize("dtype", [jnp.bfloat16, np.int8, np.int16])
+def test_a_narrowed_tail_of_one_lane_spares_its_neighbours(dtype, columns):
+    a, b = (rng.integers(0, 2, shape).astype(np.float32) for shape in ((5, 56), (56, columns)))
+    executable = hloom.compile(module_of(lambda a, b: (a @ b).astype(dtype), a, b))
+    np.testing.assert_array_equal(executable(a, b)[0], (a @ b).astype(dtype))

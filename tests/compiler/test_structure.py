@@ -98,3 +98,72 @@ def test_a_loop_may_permute_its_state():
         return lax.fori_loop(0, 5, lambda _, s: (s[1], s[2], s[0] + s[1][::-1]), (a, b, c))
 
     agrees(rotate, *np.arange(120, dtype=np.float32).reshape(3, 40))
+
+
+def copies_in_loops(function, *arguments):
+    """The bytes of each large copy that runs more than once."""
+    agrees(function, *arguments)
+    executable = hloom.compile(module_of(function, *arguments), profile=True)
+    executable(*arguments)
+    runs = zip(executable.report.kernels, executable.timings())
+    return [k.bytes for k, (_, count) in runs if "copy for" in k.name and count > 1 and k.bytes > 100]
+
+
+@pytest.mark.parametrize("trips", [20, 21])
+def test_a_stencil_swaps_its_buffers(trips):
+    def wave(old, u):
+        def step(_, state):
+            old, u = state
+            return u, u.at[1:-1].set(u[2:] + u[:-2] - old[1:-1])
+
+        return lax.fori_loop(0, trips, step, (old, u))
+
+    assert not copies_in_loops(wave, *np.random.default_rng(0).integers(-9, 9, (2, 3000), dtype=np.int32))
+
+
+def test_swaps_in_nested_loops_and_branches():
+    def smooth(x):
+        def outer(t, x):
+            y = lax.fori_loop(0, t, lambda _, y: y[::-1] + jnp.roll(y, 1), x)
+            return lax.cond(t % 3 == 0, lambda: y[::-1] - x, lambda: y)
+
+        return lax.fori_loop(0, 12, outer, x)
+
+    agrees(smooth, np.arange(1000, dtype=np.int32))
+
+
+def test_the_arrays_of_a_state_advance_in_one_loop_and_in_place():
+    def turn(x, y):
+        return lax.fori_loop(0, 30, lambda _, s: (0.6 * s[0] - 0.8 * s[1], 0.8 * s[0] + 0.6 * s[1]), (x, y))
+
+    arguments = np.random.default_rng(0).standard_normal((2, 5000), dtype=np.float32)
+    assert not copies_in_loops(turn, *arguments)
+    assert agrees(turn, *arguments).temporary_bytes < 1000
+
+
+@pytest.mark.parametrize("size", [24, 48])
+def test_a_matrix_that_a_loop_never_changes_is_packed_before_it(size):
+    def recur(w, h):
+        return lax.fori_loop(0, 30, lambda _, h: jnp.tanh(w @ h), h)
+
+    w = np.random.default_rng(0).standard_normal((size, size), dtype=np.float32) / 9
+    agrees(recur, w, w[0])
+    body = text_of(module_of(recur, w, w[0]), "loops").partition("loop:")[2]
+    assert 0 < body.count("argument0") == body.count("packed_argument0")
+
+
+def test_a_matrix_that_a_loop_changes_is_not():
+    def learn(w, x):
+        return lax.fori_loop(0, 9, lambda _, w: w + 0.01 * jnp.tanh(x @ w.T).T @ x, w)
+
+    rng = np.random.default_rng(0)
+    agrees(
+        learn,
+        rng.standard_normal((40, 24), dtype=np.float32),
+        rng.standard_normal((50, 24), dtype=np.float32),
+    )
+
+
+def test_the_gradient_of_picking_a_label_is_never_stored():
+    module, (logits, _) = workload("cross_entropy_gradient", 0.2)
+    assert hloom.compile(module, threads=2).temporary_bytes < 1.1 * logits.nbytes

@@ -147,6 +147,38 @@ def dot(s):
         _product(s, ops.Dot(theirs[0], summed, theirs[1], batch), rhs, lhs, terms)
 
 
+def special_dot(s):
+    """A matrix times its own transpose, or a few rows times a transposed matrix."""
+    rows = s.rng.randint(1, math.isqrt(s.limit))
+    x = _number(s, shaped(s, s.type(), (rows, s.rng.randint(1, s.limit // rows))))
+    dim = s.pick(0, 1, 1)
+    terms = x.shape.dims[dim]
+    if s.chance(0.5) and x.shape.dims[1 - dim] ** 2 <= s.limit:
+        x = s.tamed(x, math.sqrt(4e6 / terms))
+        _product(s, ops.Dot((dim,), (dim,)), x, x, terms)
+    else:
+        few = shaped(s, x.shape.type, (s.rng.randint(2, 9), terms))
+        _product(s, ops.Dot((1,), (dim,)), few, x, terms)
+
+
+def stencil(s):
+    """Shifted slices of an array, combined and written back over its interior."""
+    x = s.array()
+    margins = [min(s.pick(0, 1, 1, 2), max(size - 1, 0) // 2) for size in x.shape.dims]
+    inner = [size - 2 * margin for size, margin in zip(x.shape.dims, margins)]
+
+    def shifted():
+        starts = tuple(s.rng.randint(0, 2 * margin) for margin in margins)
+        limits = tuple(start + size for start, size in zip(starts, inner))
+        return s.emit(ops.Slice(starts, limits, (1,) * len(starts)), x)
+
+    window = shifted()
+    for _ in range(s.pick(1, 2, 3)):
+        window = arithmetic.binary(s, window, shifted())
+    window, starts = s.converted(window, x.shape.type), [s.constant(margin, T.S32) for margin in margins]
+    s.offer(s.emit(ops.DynamicUpdateSlice(), x, window, *starts, bound=max(s.bound(x), s.bound(window))))
+
+
 def convolution(s):
     spatial, groups = s.pick(0, 1, 1, 2, 2, 2, 2, 3), s.pick(1, 1, 1, 2, 3, 8)
     feature_groups, batch_groups = (1, groups) if s.chance(0.25) else (groups, 1)

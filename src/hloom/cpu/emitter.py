@@ -139,10 +139,20 @@ class _Emitter(ValueEmitter):
             )
             if fields and all(field in left for field in fields):
                 values = [self.widened(left.pop(field).value, place.lanes, element) for field in fields]
-                memory.store_records(scope.code, place, values, _mask(scope, place))
+                memory.store_records(scope.code, place, values, self._store_mask(scope, place))
             else:
-                mask = None if self._fills_the_end(store, place) else _mask(scope, place)
+                mask = None if self._fills_the_end(store, place) else self._store_mask(scope, place)
                 memory.store(scope.code, place, self.widened(store.value, place.lanes, element), mask)
+
+    def _store_mask(self, scope: Scope, place: memory.Place) -> Value | None:
+        """Hidden from LLVM 22, which writes the wide value if it sees that a narrowing store has one lane."""
+        mask, type, code = _mask(scope, place), place.buffer.type, self.top.code
+        if mask is None or type.is_float or type.bytes >= 8 or self.target.vector_bytes < 64:
+            return mask
+        if scope.lanes and scope.lanes.active and scope.lanes.active % 2 == 0:
+            return mask
+        hidden = code.binary("icmp ne", code.op('call i32 asm "", "=r,0"(i32 1)', "i32"), 0)
+        return scope.code.both(mask, code.splat(hidden, mask.lanes))
 
     def _fills_the_end(self, store: Store, place: memory.Place) -> bool:
         """Whether the masked lanes, if any, would land in the buffer's padding."""

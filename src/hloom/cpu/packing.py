@@ -40,7 +40,7 @@ def pack_loads(roots: Roots, loads: Iterable[Expr], order: Variables) -> tuple[l
     stores: dict[Variables, list[Store]] = defaultdict(list)
     for load in loads:
         own = tuple(each for each in order if each in load.free)
-        stores[own].append(_store(load, load.data.name, own, aligned=True))
+        stores[own].append(_store(load, f"packed_{load.data.name}", own, aligned=True))
     copies = {each.value: each.buffer[each.position] for alike in stores.values() for each in alike}
     packs = [Pack(own, tuple(alike)) for own, alike in stores.items()]
     return packs, rewrite(roots, copies.get) if copies else roots

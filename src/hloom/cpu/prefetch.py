@@ -20,7 +20,7 @@ LONGEST_RECORD = 32
 
 
 def unchecked(position: Expr) -> Expr:
-    """Without the clamps and wraps of its indices. A hint can do no harm, and these seldom change anything."""
+    """Without the clamps and wraps of its indices, which seldom change anything. A hint can do no harm."""
     if position.op in ("min", "max") and position.args[1].op == "const":
         return unchecked(position.args[0])
     if position.op == "select" and position.args[0].args[:1] == position.args[2:]:

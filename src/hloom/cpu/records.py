@@ -38,7 +38,7 @@ def windows_of(nodes: Iterable[Expr]) -> dict[Expr, Window]:
             if position.lo >= 0 and position.hi < load.data.size:
                 offset = terms_of(position)[1]
                 groups[load.data, position - offset][offset] = load
-    found = {}
+    found: dict[Expr, Window] = {}
     for (buffer, base), loads in groups.items():
         runs: list[list[int]] = []
         for offset in sorted(loads):

@@ -14,6 +14,7 @@ from hloom.loops.nodes import Expr
 from hloom.lower import scalar
 from hloom.lower.elements import Elements, Reader, lowers, padded, reduce_over
 from hloom.lower.storage import storage_type
+from hloom.passes.reductions import combiner_name
 
 
 def converted(
@@ -96,8 +97,8 @@ def cumulative_dim(instruction: Instruction) -> tuple[int, bool] | None:
     direction = op.window[moving[0]].scan_direction(array.shape.dims[moving[0]])
     value: Array = start.op.value  # type: ignore[assignment]
     # The padding is combined too, so it must change nothing.
-    function = op.to_apply.root.op.opcode if len(op.to_apply.instructions) == 3 else None
-    harmless = {"add": value == 0, "multiply": value == 1, None: value == -float("inf")}.get(function, False)
+    function = combiner_name(op.to_apply)
+    harmless = {"add": value == 0, "multiply": value == 1, "": value == -float("inf")}.get(function, False)
     if direction and (harmless or function in ("maximum", "minimum", "and", "or")):
         return moving[0], direction < 0
     return None

@@ -1,0 +1,258 @@
+"""The steps that compute stored values: maps, scans, updates in place, sorts and external calls."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from hloom import ops
+from hloom.ir import Dims, Instruction, Op, Shape
+from hloom.loops.functions import Function
+from hloom.loops.index import Index, flatten, linear, strides_of
+from hloom.loops.nodes import Buffer, Expr
+from hloom.loops.program import Copy, External, Largest, Map, Scan
+from hloom.loops.statements import Store
+from hloom.lower import scalar
+from hloom.lower.elements import counters, dims_of, every_index, replaced, reshaped
+from hloom.lower.fusion import Plan, in_pieces
+from hloom.lower.indexing import accumulate, locate
+from hloom.lower.reductions import converted, cumulative_dim
+from hloom.lower.sizes import fits_registers, size_of
+from hloom.lower.sort_keys import sort_step
+from hloom.lower.values import Registers, Stored, Values, new_buffer
+from hloom.ops.access import access_of
+
+BLOCK_ELEMENTS = 400
+"""A block of scalar code ends after so many elements, since LLVM's time grows faster than a block."""
+
+_EXTERNAL = (
+    ops.CustomCall, ops.Fft, ops.AllReduce, ops.AllGather, ops.ReduceScatter, ops.AllToAll,
+    ops.CollectivePermute, ops.CollectiveBroadcast, ops.PartitionId, ops.ReplicaId,
+)  # fmt: skip
+
+
+def _variables(index: Index) -> tuple[Expr, ...]:
+    return tuple(part for part in index if part.op == "var")
+
+
+def _strides(dims: Dims, minor_to_major: Sequence[int]) -> Dims:
+    order = list(reversed(minor_to_major))
+    strides = strides_of([dims[dim] for dim in order])
+    return tuple(strides[order.index(dim)] for dim in range(len(dims)))
+
+
+@dataclass
+class Kernels:
+    """Adds the steps of one computation to its values."""
+
+    values: Values
+    plan: Plan
+    users: dict[Instruction, list[Instruction]]
+
+    def copy(self, source: Buffer, target: Buffer, reason: str, owner: Instruction) -> None:
+        if target.size:
+            self.values.add(Copy((source,), (target,), reason), owner)
+
+    def _already_in(self, value: Instruction, strides: Dims) -> Buffer | None:
+        """The buffer that holds exactly this value with these strides, if there is one."""
+        values, dims = self.values, value.shape.dims
+        home = values.homes.get(value, [None])[0]
+        if isinstance(home, Registers) and strides == strides_of(dims):
+            return home.spilled()
+        if isinstance(home, Stored) and home.strides == strides:
+            return home.buffer
+        values.begin_step()
+        index = counters(dims)
+        element = values(value, index)
+        whole = element.op == "load" and element.data.size == value.shape.size
+        return element.data if whole and element.args[0] is linear(zip(index, strides)) else None
+
+    def buffer_of(self, value: Instruction, strides: Dims | None = None) -> Buffer:
+        strides = strides_of(value.shape.dims) if strides is None else strides
+        fresh = new_buffer(value.name, value.shape, "needed whole, in this layout")
+        return (self._already_in(value, strides) if fresh.size else fresh) or self._fill(
+            fresh, value, strides
+        )
+
+    def _fill(self, buffer: Buffer, value: Instruction, strides: Dims) -> Buffer:
+        index = counters(value.shape.dims)
+        store = Store(buffer, linear(zip(index, strides)), self.values(value, index))
+        by_stride = tuple(part for _, part in sorted(zip(strides, index), key=lambda pair: -pair[0]))
+        self.values.add(Map(_variables(by_stride), (store,)), value)
+        return buffer
+
+    def own_copy(self, value: Instruction, user: Instruction, strides: Dims | None = None) -> Buffer:
+        """The value in a new buffer that `user` may change."""
+        strides = strides_of(value.shape.dims) if strides is None else strides
+        buffer = new_buffer(user.name, value.shape, f"updated in place by {user}")
+        if not buffer.size:
+            return buffer
+        source = self._already_in(value, strides)
+        if source is None:
+            return self._fill(buffer, value, strides)
+        self.copy(source, buffer, f"{user} changes {value}, which is an argument or is still needed", user)
+        return buffer
+
+    def outputs(self, instruction: Instruction, reason: str) -> tuple[Buffer, ...]:
+        return tuple(new_buffer(instruction.name, leaf, reason) for leaf in instruction.shape.leaves())
+
+    def store(self, instruction: Instruction) -> None:
+        values, dims = self.values, dims_of(instruction)
+        buffers = self.outputs(instruction, self.plan.stored[instruction])
+        if not size_of(instruction):
+            pass
+        elif in_pieces(instruction):
+            self._store_pieces(instruction, buffers[0])
+        elif along := cumulative_dim(instruction):
+            self._scan(instruction, buffers, *along)
+        else:
+            values.begin_step()
+            index = counters(dims)
+            position = flatten(index, dims)
+            stores = [
+                Store(*each)
+                for each in zip(buffers, itertools.repeat(position), values.all_at(instruction, index))
+            ]
+            others = {
+                other: self.outputs(other, self.plan.stored[other])
+                for other in self.plan.also_stores[instruction]
+            }
+            for other, (buffer,) in others.items():
+                at = reshaped(index, dims, other.shape.dims)
+                stores.append(Store(buffer, position, values(other, at)))
+            values.add(Map(_variables(index), tuple(stores)), instruction)
+            for other, held in others.items():
+                values.bind(other, held)
+        values.bind(instruction, buffers)
+
+    def _store_pieces(self, instruction: Instruction, buffer: Buffer) -> None:
+        op, dims, values = instruction.op, instruction.shape.dims, self.values
+        values.begin_step()
+        if isinstance(op, ops.Pad):
+            operand, filler = instruction.operands
+            index = counters(dims)
+            values.add(
+                Map(_variables(index), (Store(buffer, flatten(index, dims), values(filler, ())),)),
+                instruction,
+            )
+            index = counters(operand.shape.dims)
+            spread = [part * (gap + 1) + low for part, gap, low in zip(index, op.interior, op.low)]
+            if operand.shape.size:
+                store = Store(buffer, flatten(spread, dims), values(operand, index))
+                values.add(Map(_variables(index), (store,), partial=True), instruction)
+            return
+        assert isinstance(op, ops.Concatenate)
+        pieces: list[tuple[Index, list[Store]]] = []
+        start = 0
+        for operand in instruction.operands:
+            small = fits_registers(operand)
+            indices = every_index(operand.shape.dims) if small else [counters(operand.shape.dims)]
+            if not small or not pieces or pieces[-1][0] or len(pieces[-1][1]) > BLOCK_ELEMENTS:
+                pieces.append((() if small else _variables(indices[0]), []))
+            for index in indices:
+                position = flatten(replaced(index, op.dimension, index[op.dimension] + start), dims)
+                pieces[-1][1].append(Store(buffer, position, values(operand, index)))
+            start += operand.shape.dims[op.dimension]
+        for n, (variables, stores) in enumerate(piece for piece in pieces if piece[1]):
+            values.add(Map(variables, tuple(stores), partial=n > 0), instruction)
+
+    def _scan(self, instruction: Instruction, buffers: tuple[Buffer, ...], dim: int, backwards: bool) -> None:
+        assert isinstance(instruction.op, ops.ReduceWindow)
+        values, (array, start), dims = self.values, instruction.operands, instruction.shape.dims
+        values.begin_step()
+        combiner, wide = values.combiner(instruction.op.to_apply, widen=True)
+        index, types = counters(dims), [array.shape.type]
+        at = replaced(index, dim, dims[dim] - 1 - index[dim]) if backwards else index
+        initial, elements = (
+            converted([each], types, wide) for each in (values(start, ()), values(array, at))
+        )
+        finish = Function.of([initial[0].type], lambda total: converted([total], wide, types))
+        step = Scan(
+            _variables(index), index[dim], combiner, initial, elements, finish, buffers, flatten(at, dims)
+        )
+        values.add(step, instruction)
+
+    def _update_slice(self, instruction: Instruction) -> None:
+        values, access = self.values, access_of(instruction)
+        buffer = self.own_copy(access.operands[0], instruction)
+        if access.updates[0].shape.size:
+            values.begin_step()
+            index = counters(access.slices)
+            position = flatten(locate(access, index, values)[0], instruction.shape.dims)
+            store = Store(buffer, position, values(access.updates[0], index))
+            values.add(Map(_variables(index), (store,), partial=True), instruction)
+        values.bind(instruction, [buffer])
+
+    def _scatter(self, instruction: Instruction) -> None:
+        chain = [instruction]
+        while chain[0].operands[0] in self.plan.chained:
+            chain.insert(0, chain[0].operands[0])
+        access = access_of(chain[0])
+        buffers = tuple(self.own_copy(operand, instruction) for operand in access.operands)
+        if buffers[0].size and access.updates[0].shape.size:
+            self.values.begin_step()
+            self.values.fused.update(dict.fromkeys(chain))
+            self.values.add(accumulate(chain, buffers, self.values), instruction)
+        self.values.bind(instruction, buffers)
+
+    def _sort(self, instruction: Instruction) -> None:
+        op, dims = instruction.op, dims_of(instruction)
+        assert isinstance(op, ops.Sort)
+        along = op.dimension % len(dims)
+        strides = _strides(dims, [along, *(dim for dim in reversed(range(len(dims))) if dim != along)])
+        outputs = self.outputs(instruction, "sorted")
+        if outputs[0].size:
+            step = sort_step(
+                instruction, self.users[instruction], outputs, lambda x: self.buffer_of(x, strides)
+            )
+            self.values.add(step, instruction)
+        self.values.homes[instruction] = [Stored(buffer, strides) for buffer in outputs]
+
+    def _top_k(self, instruction: Instruction) -> None:
+        op, (operand,) = instruction.op, instruction.operands
+        assert isinstance(op, ops.TopK)
+        source, outputs = self.buffer_of(operand), self.outputs(instruction, "the largest elements")
+
+        def key(value: Expr) -> list[Expr]:
+            ascending = scalar.order_key(value, operand.shape.type, True)
+            return [ascending if op.largest else ~ascending]
+
+        if outputs[0].size:
+            step = Largest((source,), outputs, operand.shape.dims[-1], op.k, Function.of([source.type], key))
+            self.values.add(step, instruction)
+        self.values.bind(instruction, outputs)
+
+    def _external(self, instruction: Instruction) -> None:
+        op, operands = instruction.op, instruction.operands
+        given = [Shape(operand.shape.type, operand.shape.dims) for operand in operands]
+        results, aliased = [Shape(leaf.type, leaf.dims) for leaf in instruction.shape.leaves()], {}
+        if isinstance(op, ops.CustomCall):
+            given, results = list(op.operand_layout_constraints or given), instruction.shape.leaves()
+            aliased = {operand: path[0] if path else 0 for path, operand, _ in op.output_to_operand_aliasing}
+        outputs, inputs = list(self.outputs(instruction, f"made by {instruction}")), []
+        for n, (operand, shape) in enumerate(zip(operands, given)):
+            strides = _strides(shape.dims, shape.minor_to_major)
+            inputs.append(
+                self.own_copy(operand, instruction, strides)
+                if n in aliased
+                else self.buffer_of(operand, strides)
+            )
+            if n in aliased:
+                outputs[aliased[n]] = inputs[n]
+        call = instruction, tuple(given), tuple(results)
+        self.values.add(External(tuple(inputs), tuple(outputs), call), instruction)
+        self.values.homes[instruction] = [
+            Stored(buffer, _strides(shape.dims, shape.minor_to_major))
+            for buffer, shape in zip(outputs, results)
+        ]
+
+
+OWN_STEPS: dict[type[Op], Callable[[Kernels, Instruction], None]] = {
+    ops.DynamicUpdateSlice: Kernels._update_slice,
+    ops.Scatter: Kernels._scatter,
+    ops.Sort: Kernels._sort,
+    ops.TopK: Kernels._top_k,
+    **dict.fromkeys(_EXTERNAL, Kernels._external),
+}
+"""The ops that are no map."""
