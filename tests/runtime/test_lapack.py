@@ -3,6 +3,7 @@
 from concurrent.futures import ThreadPoolExecutor
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
@@ -31,20 +32,43 @@ def compare(function, arrays, backend, tolerance):
         np.testing.assert_array_equal(array, original)
 
 
+def spectrum(values):
+    return jnp.sort(values.real), jnp.sort(values.imag)
+
+
+def eigenpairs(a):
+    """What is unique about them: their order and phases differ between builds of LAPACK."""
+    values, left, right = linalg.eig(a)
+    (alone,) = linalg.eig(a, compute_left_eigenvectors=False, compute_right_eigenvectors=False)
+    residuals = (
+        a @ right - right * values[..., None, :],
+        a.conj().mT @ left - left * values.conj()[..., None, :],
+    )
+    return spectrum(values), spectrum(alone), residuals, [jnp.linalg.norm(v, axis=-2) for v in (left, right)]
+
+
+def schur_forms(a):
+    (t, z), (alone,) = linalg.schur(a), linalg.schur(a, compute_schur_vectors=False)
+    forms = [
+        (spectrum(jnp.diagonal(x, 0, -2, -1)), jnp.tril(x, -2), (abs(x) ** 2).sum((-2, -1)))
+        for x in (t, alone)
+    ]
+    return z @ t @ z.conj().mT, z @ z.conj().mT, forms
+
+
 def everything(square, tall, positive):
     wide, taus = tall.mT, square[..., 0, :3] / 4
     bands = [square[..., row, :] for row in range(3)]
     qr_algorithm = linalg.SvdAlgorithm.QR
     return {
         "cholesky": linalg.cholesky(positive),
-        "eig": linalg.eig(square),
-        "eigenvalues": linalg.eig(square, compute_left_eigenvectors=False, compute_right_eigenvectors=False),
+        "eig": eigenpairs(square),
         "eigh": [linalg.eigh(positive, lower=lower) for lower in (False, True)],
         "hessenberg": linalg.hessenberg(square),
         "lu": [linalg.lu(a)[:2] for a in (tall, wide)],
         "ormqr": [linalg.ormqr(tall, taus, tall, transpose=True), linalg.ormqr(tall, taus, wide, left=False)],
         "qr": [linalg.qr(tall), linalg.qr(wide, pivoting=True, full_matrices=False)],
-        "schur": [linalg.schur(square), linalg.schur(square, compute_schur_vectors=False)],
+        "schur": schur_forms(square),
         "solve": [
             linalg.triangular_solve(positive, tall, left_side=True, lower=True),
             linalg.triangular_solve(positive, wide, transpose_a=True, conjugate_a=True, unit_diagonal=True),

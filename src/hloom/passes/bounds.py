@@ -126,12 +126,16 @@ def _shared_dims(node: Instruction, number: int) -> dict[int, int]:
 def _is_fill(select: Instruction) -> bool:
     """Whether a select is how JAX fills in for an index out of range, which is then no less an error."""
     which, read, _ = select.operands
-    while isinstance(which.op, ops.Broadcast | ops.Reshape):
-        which = which.operands[0]
-    if not isinstance(read.op, ops.Gather) or not isinstance(which.op, ops.Reduce):
+    if not isinstance(read.op, ops.Gather):
         return False
-    tests = post_order(which.operands[:1], lambda x: x.operands if function_of(x) == "and" else ())
-    return any(isinstance(test.op, ops.Compare) and test.operands[0] is read.operands[1] for test in tests)
+
+    def parts(test: Instruction) -> Sequence[Instruction]:
+        if isinstance(test.op, ops.Broadcast | ops.Reshape | ops.Reduce):
+            return test.operands[:1]
+        return test.operands if function_of(test) == "and" else ()
+
+    tests = (test for test in post_order([which], parts) if test.operands[:1] == read.operands[1:])
+    return {test.op.direction for test in tests if isinstance(test.op, ops.Compare)} == {"GE", "LE"}
 
 
 def _checks(graph: Graph, node: Instruction, mask: Mask) -> list[Instruction]:
