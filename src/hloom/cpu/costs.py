@@ -35,8 +35,8 @@ _ACROSS_LANES = 8.0
 _CHAIN = 3.0
 """Each step of a scalar fold waits for the one before."""
 _KERNEL = 30
-_TRIPS = 50
-"""What a loop is taken to make, when work can be done before it."""
+USUAL_TRIPS = 50
+"""What a loop is taken to make, if it does not say."""
 
 
 @dataclass(frozen=True)
@@ -46,7 +46,13 @@ class Machine:
     target: Target
     threads: int
     changing: Callable[[Buffer], bool] | None = None
-    """In the body of a loop: whether that loop writes a buffer."""
+    """In the body of a loop: whether that loop writes a buffer..."""
+    trips: int = 1
+    """...and how often it may run."""
+
+    @property
+    def outside_loops(self) -> Machine:
+        return Machine(self.target, self.threads)
 
     def is_fixed(self, value: Expr) -> bool:
         """Whether the value could be computed before the loop that the kernel stands in."""
@@ -130,7 +136,7 @@ class Estimate:
         count = extent_of(load.free)
         if not self._machine or vectors.isdisjoint(load.free) or count * load.type.bytes > CACHE_BYTES:
             return math.inf
-        trips = _TRIPS if self._machine.is_fixed(load) else 1
+        trips = self._machine.trips if self._machine.is_fixed(load) else 1
         is_reused = trips > 1 or self._loops_around(load.free) != load.free
         return (count + _KERNEL) / trips + self._times(load.free, vectors) if is_reused else math.inf
 

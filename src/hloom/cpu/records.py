@@ -12,11 +12,14 @@ from typing import NamedTuple
 
 from hloom.cpu import memory
 from hloom.cpu.code import Code, Value, listed
-from hloom.loops.index import terms_of
-from hloom.loops.nodes import Buffer, Expr
+from hloom.loops.functions import substitute
+from hloom.loops.index import linear, terms_of
+from hloom.loops.nodes import Buffer, Expr, integer
 
 WINDOW_BYTES = 16
 """Shuffles within so many bytes are cheap on every target."""
+MOST_SHUFFLED = 32
+"""Lanes that read within so many elements, in a known pattern, share one load."""
 
 
 class Window(NamedTuple):
@@ -63,3 +66,25 @@ def load_window(code: Code, window: Window, base: memory.Place, steps: Sequence[
     origin = base._replace(start=code.binary("add", base.start, window.start)).address(code)
     own = [memory.load(code, memory.Place(window.buffer, origin, step, width, 1), mask) for step in steps]
     return memory.turned(code, [code.concatenate(own[n::width]) for n in range(width)])
+
+
+def lane_offsets(load: Expr, variable: Expr, values: range) -> tuple[Expr, list[int]] | None:
+    """If the load stays within a few elements for these values: a position, and how far each is past it."""
+    position, size = load.args[0], load.data.size
+    moving = linear(term for term in terms_of(position)[0].items() if variable in term[0].free)
+    if len(moving.free) > 1 or (len(position.free) > 1 and (position.lo < 0 or position.hi >= size)):
+        return None
+    shared, offsets = position - moving, []
+    for value in values:
+        (offset,) = substitute([moving], {variable: integer(value)})
+        if offset.op != "const" or (offsets and abs(offset.data - offsets[0]) >= MOST_SHUFFLED):
+            return None
+        offsets.append(offset.data)
+    if shared.op == "const":
+        shared, offsets = integer(0), [min(max(shared.data + n, 0), size - 1) for n in offsets]
+        if size <= MOST_SHUFFLED:
+            return shared, offsets
+    elif position.lo < 0 or position.hi >= size:
+        return None
+    least = min(offsets)
+    return (shared + least, [n - least for n in offsets]) if max(offsets) - least < MOST_SHUFFLED else None

@@ -13,6 +13,7 @@ from hloom.cpu.costs import (
 )
 from hloom.cpu.nests import is_balanced, loops
 from hloom.cpu.prefetch import prefetch_rows, unchecked
+from hloom.cpu.segments import schedule_segments
 from hloom.cpu.updates import Scatter, arrange
 from hloom.loops.build import assume, cast, minimum, select
 from hloom.loops.functions import Folding, extent_of, fold, substitute, walk
@@ -49,6 +50,8 @@ def schedule_scatter(step: Accumulate, machine: Machine) -> list[Map | Nest]:
     cycles = estimate.cycles(frozenset([] if along is None else [along])) + estimate.bytes / BYTES_A_CYCLE
     cycles += UPDATE_CYCLES * count / (1 if scatter.row is None else min(scatter.lanes, 8))
     output_bytes = sum(buffer.bytes for buffer in step.buffers)
+    if sorted_once := schedule_segments(scatter, cycles, machine):
+        return sorted_once
     if not machine.shares(cycles):
         return [scatter.nest(None, cycles, "one thread")]
     for unit in scatter.outer:

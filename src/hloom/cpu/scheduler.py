@@ -15,6 +15,7 @@ from hloom.cpu.products import schedule_product
 from hloom.cpu.scans import schedule_scan
 from hloom.cpu.scatters import schedule_scatter
 from hloom.cpu.splitting import parts_to_split, split_fold
+from hloom.cpu.tiny import schedule_tiny
 from hloom.cpu.transposes import schedule_transpose
 from hloom.cpu.unrolling import jammed, unroll
 from hloom.loops.build import select
@@ -48,10 +49,8 @@ def schedule(step: Step, machine: Machine) -> list[Nest]:
 def _flattened(parts: Sequence[Map | Nest], machine: Machine) -> list[Nest]:
     nests = []
     for part in parts:
-        if isinstance(part, Pack):
-            nests += [replace(each, prepares=True) for each in _map(part, replace(machine, changing=None))]
-        else:
-            nests += [part] if isinstance(part, Nest) else _map(part, machine)
+        made = [part] if isinstance(part, Nest) else _map(part, machine.outside_loops)
+        nests += [replace(each, prepares=True) for each in made] if isinstance(part, Pack) else made
     return nests
 
 
@@ -63,6 +62,8 @@ def _map(step: Map, machine: Machine, may_split: bool = True) -> list[Nest]:
     else:
         roots = expand_calls(roots, machine.target)
     nodes = walk(roots)
+    if tiny := schedule_tiny(variables, buffers, roots, nodes, machine):
+        return [tiny]
     if not folds_in(nodes):
         turned = schedule_transpose(variables, buffers, roots, nodes, machine)
         return [turned] if turned else _flattened(schedule_map(variables, buffers, roots, machine), machine)

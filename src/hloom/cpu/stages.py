@@ -13,7 +13,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
-from hloom.cpu.costs import CACHE_BYTES, MOST_PREPARED_BYTES, THREADED_CYCLES, Machine
+from hloom.cpu.costs import CACHE_BYTES, MOST_PREPARED_BYTES, THREADED_CYCLES, USUAL_TRIPS, Machine
 from hloom.cpu.nests import is_balanced
 from hloom.cpu.prefetch import prefetch_streams, stream_of, with_hints
 from hloom.cpu.scheduler import schedule
@@ -203,11 +203,14 @@ def _group(
     items: list[Item] = []
     for step in steps:
         if isinstance(step, Loop):
-            inside = replace(machine, changing=_written_by(step, program))
+            inside = replace(
+                machine, changing=_written_by(step, program), trips=step.most_trips or USUAL_TRIPS
+            )
             items.append(Branching(step, [_group(block, program, inside, items) for block in step.blocks]))
         elif isinstance(step, Control):
-            inside = replace(machine, changing=None)
-            items.append(Branching(step, [_group(block, program, inside) for block in step.blocks]))
+            items.append(
+                Branching(step, [_group(block, program, machine.outside_loops) for block in step.blocks])
+            )
         elif isinstance(step, External | Swap):
             items.append(step)
         else:

@@ -30,6 +30,13 @@ class Target:
     def is_x86(self) -> bool:
         return self.triple.startswith("x86_64")
 
+    @property
+    def has_slow_gathers(self) -> bool:
+        """Intel's microcode against Gather Data Sampling takes a gather to about three cycles a lane."""
+        return self.cpu.startswith(
+            ("skylake", "cascadelake", "cooperlake", "icelake", "tigerlake", "rocketlake")
+        )
+
     def machine(self, level: int = 2) -> Any:
         """A new LLVM target machine that makes position-independent code."""
         _start_llvm()

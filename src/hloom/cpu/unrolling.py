@@ -84,6 +84,11 @@ def without_row_folds(roots: Roots, nodes: list[Expr], outer: Expr) -> Roots | N
     folds = folds_in(nodes)
     if not 0 < len(folds) <= UNROLLED or not all(_runs_along_a_short_row(each, outer) for each in folds):
         return None
+    return with_folds_written_out(roots, folds)
+
+
+def with_folds_written_out(roots: Roots, folds: Sequence[Expr]) -> Roots:
+    """Given all of their folds, none within another."""
     totals = {whole: _written_out(whole) for whole in folds}
     return rewrite(roots, lambda old, new: totals[old.args[0]][old.data] if old.op == "result" else new)
 

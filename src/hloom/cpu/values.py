@@ -9,14 +9,14 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from hloom.cpu import memory
+from hloom.cpu import lookups, memory
 from hloom.cpu.code import Code, Value, filled, i64, listed
 from hloom.cpu.instructions import SPELLINGS, element_of, literal
-from hloom.cpu.records import Window, load_window
+from hloom.cpu.records import MOST_SHUFFLED, Window, lane_offsets, load_window
 from hloom.cpu.shortcuts import shortcut_for
 from hloom.cpu.target import Target
 from hloom.loops.functions import Folding, Function
-from hloom.loops.index import linear, terms_of
+from hloom.loops.index import linear, stride_in, terms_of
 from hloom.loops.nodes import INDEX, Buffer, Expr, integer, variable
 from hloom.loops.program import Program
 from hloom.loops.statements import LANE
@@ -158,6 +158,8 @@ class ValueEmitter:
 
     def _load(self, node: Expr, scope: Scope) -> Value:
         buffer, (position,), code = node.data, node.args, scope.code
+        if shuffled := self._shuffled(node, scope):
+            return shuffled
         place, inside = self.place(buffer, position, scope), None
         mask = scope.lanes.mask if scope.lanes and place.lanes > 1 else None
         if position.lo < 0 or position.hi >= buffer.size:
@@ -177,10 +179,13 @@ class ValueEmitter:
                 return code.shuffle(
                     scope.known[buffer, record], None, range(phase, place.lanes * place.stride, place.stride)
                 )
+        elif place.offsets and (found := self._looked_up(node, scope)):
+            return found
         elif place.lanes > 1 and abs(place.stride) != 1:
             offset = terms_of(position)[1]
             window = self.windows().get(node)
-            if window is None and place.stride and not mask:
+            singly = lookups.loads_singly(buffer, self.target) if place.offsets else not mask
+            if window is None and singly:
                 window = Window(buffer, position - offset, offset, 1, 1)
             if window and window.width <= place.lanes:
                 if window not in scope.known:
@@ -192,6 +197,44 @@ class ValueEmitter:
             whole = memory.load(code, place, None)
             return code.select(mask, whole, whole._replace(ref="zeroinitializer"))
         return memory.load(code, place, code.both(mask, inside))
+
+    def _shuffled(self, node: Expr, scope: Scope) -> Value | None:
+        """Where the lanes' positions are known and near. A tiny buffer is loaded whole, as a register."""
+        buffer, lanes = node.data, scope.lanes
+        if not lanes or lanes.first.op != "const" or self.varying & node.free != {lanes.variable}:
+            return None
+        if stride_in(node.args[0], lanes.variable) == 1 and buffer.size > MOST_SHUFFLED:
+            return None
+        first = lanes.first.data
+        found = lane_offsets(node, lanes.variable, range(first, first + (lanes.active or lanes.count)))
+        if not found:
+            return None
+        start, picks = found
+        count = max(picks) + 1
+        if start.op == "const" and buffer.size <= MOST_SHUFFLED:
+            home = self.program.home(buffer)
+            count = memory.padded_size(home) if home.kind == "temporary" else buffer.size
+        if (buffer, start, count) not in scope.known:
+            place = memory.Place(buffer, self.pointer_to(buffer), self(start), count, 1)
+            scope.known[buffer, start, count] = memory.load(scope.code, place, None)
+        near, spare = scope.known[buffer, start, count], lanes.count - len(picks)
+        if count == 1:
+            return scope.code.splat(near, lanes.count)
+        return scope.code.shuffle(near, None, picks + picks[:1] * spare)
+
+    def _looked_up(self, node: Expr, scope: Scope) -> Value | None:
+        buffer, (position,) = node.data, node.args
+        moving = linear(term for term in terms_of(position)[0].items() if self.varying & term[0].free)
+        entries, start = moving.hi - moving.lo + 1, position - moving + moving.lo
+        if entries > lookups.most_entries(buffer.type, self.target):
+            return None
+        first, home = memory.Place(buffer, self.pointer_to(buffer), self(start)), self.home(start)
+        if (first, entries, 0) not in home.known:
+            table = lookups.load_table(home.code, first, entries, self.target)
+            home.known |= {(first, entries, n): register for n, register in enumerate(table)}
+        count = -(-entries * buffer.type.bytes // self.target.vector_bytes)
+        table = [home.known[first, entries, n] for n in range(count)]
+        return lookups.look_up(scope.code, table, self(moving - moving.lo))
 
     def _each_lane_of(self, window: Window, scope: Scope) -> list[Value]:
         """How far each lane is from a shared base, and then that base. Masked lanes repeat the first."""

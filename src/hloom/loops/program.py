@@ -201,8 +201,11 @@ class Control(Step):
         return (self.selector,)
 
 
+@dataclass(eq=False)
 class Loop(Control):
     """Runs the first block, and then the second and all again if the selector holds."""
+
+    most_trips: int | None = None
 
 
 class Switch(Control):

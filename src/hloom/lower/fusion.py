@@ -34,6 +34,8 @@ SPARE_DEPTH = 8
 MOST_WEIGHT = 1500
 MOST_USES = 12
 MOST_STACKED = 4
+MOST_SHUFFLED = 32
+"""A concatenation of so few elements is a choice between registers."""
 
 _VIEWS = (ops.Broadcast, ops.Reshape, ops.Transpose, ops.Reverse, ops.Slice, ops.GetTupleElement, ops.Iota)
 _POINTWISE = (ops.Elementwise, ops.Compare, ops.Convert, ops.ReducePrecision)
@@ -61,7 +63,8 @@ def in_pieces(instruction: Instruction) -> bool:
     op = instruction.op
     if isinstance(op, ops.Pad):
         return any(op.interior) and min(op.low + op.high) >= 0
-    return isinstance(op, ops.Concatenate) and not _is_stack(instruction)
+    is_shuffle = size_of(instruction) <= MOST_SHUFFLED and len(instruction.operands) <= MOST_STACKED
+    return isinstance(op, ops.Concatenate) and not _is_stack(instruction) and not is_shuffle
 
 
 def _is_stack(instruction: Instruction) -> bool:

@@ -152,7 +152,7 @@ class _Lowering:
         body = self._nested(op.body, inside).run_into(
             changed, "the loop's old state is read while its new one is made"
         )
-        self.values.add(Loop(goes_on, [test.values.steps, body]), instruction)
+        self.values.add(Loop(goes_on, [test.values.steps, body], trips), instruction)
         self.values.homes[instruction] = state
 
     def _conditional(self, instruction: Instruction) -> None:

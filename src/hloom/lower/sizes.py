@@ -45,11 +45,18 @@ def fold_length(instruction: Instruction) -> int:
 
 
 def in_registers(instructions: Sequence[Instruction]) -> set[Instruction]:
-    """The ops that become scalar code. In a vast computation only scalars do, to bound compile time."""
+    """The ops that become scalar code. Only scalars do where products of tiny matrices, which gain from
+    vectors, are the main work; and in a vast computation, to bound compile time."""
     small = [instruction for instruction in instructions if _is_small(instruction)]
-    if sum(map(size_of, small)) > MOST_SCALAR_CODE:
+    elements = sum(map(size_of, small))
+    products = sum(size_of(each) * fold_length(each) for each in small if _is_matrix_product(each))
+    if elements > MOST_SCALAR_CODE or 4 * products > elements:
         return {instruction for instruction in small if size_of(instruction) == 1}
     return set(small)
+
+
+def _is_matrix_product(instruction: Instruction) -> bool:
+    return isinstance(instruction.op, ops.Dot) and size_of(instruction) >= LEAST_ROW
 
 
 def _is_small(instruction: Instruction) -> bool:

@@ -19,6 +19,7 @@ from collections.abc import Callable
 from hloom.ir import Module
 from hloom.options import Options
 from hloom.passes.accumulators import sink_accumulators
+from hloom.passes.bundles import bundle_scalars
 from hloom.passes.dead_code import remove_dead_code
 from hloom.passes.flatten import flatten
 from hloom.passes.hoisting import hoist_invariants
@@ -46,6 +47,7 @@ PIPELINE: tuple[tuple[str, Callable[[Module, Options], Module]], ...] = (
     ("accumulators", sink_accumulators),
     ("sparse-updates", sparse_updates),
     ("dense-updates", dissolve_updates),
+    ("bundles", bundle_scalars),
     ("products", prepare_products),
     ("hoist", hoist_invariants),
     ("clean-up", remove_dead_code),

@@ -1,0 +1,60 @@
+"""Gathers from small tables. One that fits a few registers is permuted by the indices."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from hloom.cpu import memory
+from hloom.cpu.code import Code, Value, listed
+from hloom.cpu.target import Target
+from hloom.loops.nodes import Buffer, Type
+
+NEAR_BYTES = 256 << 10
+
+
+def most_entries(type: Type, target: Target) -> int:
+    """Beyond so many, loading each lane costs less."""
+    if "avx512f" in target.features and target.vector_bytes == 64:
+        return {4: 256, 8: 64}.get(type.bytes, 0)
+    return 32 if "avx2" in target.features and type.bytes == 4 else 0
+
+
+def loads_singly(table: Buffer, target: Target) -> bool:
+    """A slow gather instruction still does better where loads wait for memory, by having more under way."""
+    return target.has_slow_gathers and table.bytes <= NEAR_BYTES
+
+
+def load_table(code: Code, first: memory.Place, entries: int, target: Target) -> list[Value]:
+    lanes, registers = target.vector_bytes // first.buffer.type.bytes, []
+    for at in range(0, entries, lanes):
+        mask = listed((int(at + n < entries) for n in range(lanes)), "i1") if at + lanes > entries else None
+        place = first._replace(start=code.binary("add", first.start, at), lanes=lanes, stride=1)
+        registers.append(memory.load(code, place, mask))
+    return registers
+
+
+def look_up(code: Code, table: Sequence[Value], indices: Value) -> Value:
+    lanes, wanted = table[0].lanes, indices.lanes
+    indices = code.resize(indices, f"i{table[0].bits}")
+    parts = [
+        _permuted(code, table, code.shuffle(indices, None, [at + n % wanted for n in range(lanes)]))
+        for at in range(0, wanted, lanes)
+    ]
+    return code.shuffle(code.concatenate(parts), None, range(wanted))
+
+
+def _permuted(code: Code, table: Sequence[Value], indices: Value) -> Value:
+    """The low bits of an index pick within registers, and each further bit between two candidates."""
+    element, like, bits = table[0].element, indices, indices.bits * indices.lanes
+    words = [code.convert("bitcast", register, indices.element) for register in table]
+    if bits == 512:
+        name, covered = f"x86.avx512.vpermi2var.{'d' if like.bits == 32 else 'q'}.512", 2 * like.lanes
+        pairs = zip(words[::2], [*words[1::2], words[-1]])
+        candidates = [code.intrinsic(name, like, low, indices, high) for low, high in pairs]
+    else:
+        candidates, covered = [code.intrinsic("x86.avx2.permd", like, each, indices) for each in words], 8
+    while len(candidates) > 1:
+        upper = code.binary("icmp ne", code.binary("and", indices, covered), 0)
+        chosen = [code.select(upper, high, low) for low, high in zip(candidates[::2], candidates[1::2])]
+        candidates, covered = chosen + candidates[2 * len(chosen) :], 2 * covered
+    return code.convert("bitcast", candidates[0], element)
