@@ -41,6 +41,8 @@ class Combiner:
     """A cheaper function, for where each element comes after all that its accumulator has seen."""
     by_position: Combiner | None = None
     """A reorderable equivalent, for where the second element is the position and the initial one is 0."""
+    finds: str | None = None
+    """Either "max" or "min", if the first accumulator ends as that of the first elements."""
 
 
 @dataclass(frozen=True)

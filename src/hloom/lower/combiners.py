@@ -52,7 +52,9 @@ def combiner_of(computation: Computation, widen: bool) -> tuple[Combiner, Sequen
     by_position = (
         _first_best(held, largest) if largest is not None and is_native and types[1].bits >= 32 else None
     )
-    return Combiner(function, bool(identity), identity, by_position=by_position), types
+    name = function.results[0].op
+    finds = name if identity and len(identity) == 1 and name in ("max", "min") else None
+    return Combiner(function, bool(identity), identity, by_position=by_position, finds=finds), types
 
 
 def _first_best(types: Sequence[Type], largest: bool) -> Combiner:
@@ -68,7 +70,8 @@ def _first_best(types: Sequence[Type], largest: bool) -> Combiner:
         wins = beats(value, best) | (~beats(best, value) & (at < place))
         return [select(wins, value, best), select(wins, at, place)]
 
-    return Combiner(Function.of(types, in_any_order), True, in_order=Function.of(types, in_order))
+    any_order, finds = Function.of(types, in_any_order), "max" if largest else "min"
+    return Combiner(any_order, True, in_order=Function.of(types, in_order), finds=finds)
 
 
 def _widened(computation: Computation) -> Computation:

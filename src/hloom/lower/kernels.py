@@ -8,9 +8,10 @@ from dataclasses import dataclass
 
 from hloom import ops
 from hloom.ir import Dims, Instruction, Op, Shape
+from hloom.loops.build import const
 from hloom.loops.functions import Function
 from hloom.loops.index import Index, flatten, linear, strides_of
-from hloom.loops.nodes import Buffer, Expr
+from hloom.loops.nodes import Buffer, Expr, integer
 from hloom.loops.program import Copy, External, Largest, Map, Scan
 from hloom.loops.statements import Store
 from hloom.lower import scalar
@@ -92,6 +93,13 @@ class Kernels:
         if source is None:
             return self._fill(buffer, value, strides)
         self.copy(source, buffer, f"{user} changes {value}, which is an argument or is still needed", user)
+        return buffer
+
+    def blank_like(self, value: Instruction, user: Instruction) -> Buffer:
+        """For `user` to fill. One element is written, since a buffer's life must begin with a step."""
+        buffer = new_buffer(user.name, value.shape, f"filled by {user}")
+        if buffer.size:
+            self.values.add(Map((), (Store(buffer, integer(0), const(0, buffer.type)),)), user)
         return buffer
 
     def outputs(self, instruction: Instruction, reason: str) -> tuple[Buffer, ...]:

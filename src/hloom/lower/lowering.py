@@ -7,7 +7,9 @@ copy that it can prove needless, so nothing here has to reason about aliasing.
 from __future__ import annotations
 
 import itertools
+from collections import Counter
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cache
 from typing import Literal
 
@@ -17,7 +19,8 @@ from hloom.ir import Computation, Instruction, Module, Parameter, Shape
 from hloom.loops.build import cast
 from hloom.loops.index import strides_of
 from hloom.loops.nodes import BOOL, Buffer, Type
-from hloom.loops.program import Control, Loop, Map, Program, Step, Switch
+from hloom.loops.program import Control, Loop, Map, Program, Step, Switch, steps_in
+from hloom.lower.ahead import compute_ahead
 from hloom.lower.combiners import combiner_of
 from hloom.lower.elements import has_rule
 from hloom.lower.fusion import plan_fusion
@@ -28,6 +31,7 @@ from hloom.lower.storage import storage_type
 from hloom.lower.values import Combiners, Stored, Values, constant_buffer, new_buffer
 from hloom.ops import induction
 from hloom.options import Options
+from hloom.passes.tapes import unread_tapes
 
 
 def lower(module: Module, options: Options) -> Program:
@@ -52,15 +56,27 @@ def lower(module: Module, options: Options) -> Program:
         )
     for parameter, buffer in zip(module.entry.parameters, inputs):
         entry.values.bind(parameter, [buffer])
-    return Program(_pruned(entry.run_into(results, "a result needs a buffer of its own")), arguments, results)
+    steps = entry.run_into(results, "a result needs a buffer of its own")
+    readers = Counter(buffer for step in steps_in(steps) for buffer in (*step.reads, *step.updates))
+    return Program(_pruned(steps, readers), arguments, results)
 
 
-def _pruned(steps: list[Step]) -> list[Step]:
-    """Without the blocks of which nothing was read."""
-    for step in steps:
+def _pruned(steps: list[Step], readers: Counter[Buffer]) -> list[Step]:
+    """Without the stores that nothing reads, from the last to the first."""
+    kept = []
+    for step in reversed(steps):
         if isinstance(step, Control):
-            step.blocks = [_pruned(block) for block in step.blocks]
-    return [step for step in steps if not isinstance(step, Map) or step.stores]
+            step.blocks = [_pruned(block, readers) for block in step.blocks]
+        elif isinstance(step, Map):
+            stores = tuple(each for each in step.stores if readers[each.buffer])
+            if len(stores) < len(step.stores):
+                readers.subtract(step.reads)
+                step = replace(step, stores=stores)
+                readers.update(step.reads)
+            if not stores:
+                continue
+        kept.append(step)
+    return kept[::-1]
 
 
 class _Lowering:
@@ -134,17 +150,19 @@ class _Lowering:
     def _while(self, instruction: Instruction) -> None:
         op, initial = instruction.op, instruction.operands[0].operands
         assert isinstance(op, ops.While)
-        kept = induction.unchanged_state(op.body)
-        buffers = [
-            self.kernels.buffer_of(v) if n in kept else self.kernels.own_copy(v, instruction)
-            for n, v in enumerate(initial)
-        ]
+        kept, blank = induction.unchanged_state(op.body), unread_tapes(instruction)
+        kernels, buffers = self.kernels, []
+        for n, value in enumerate(initial):
+            own = kernels.blank_like if n in blank else kernels.own_copy
+            buffers.append(kernels.buffer_of(value) if n in kept else own(value, instruction))
         state = [Stored(buffer, strides_of(value.shape.dims)) for buffer, value in zip(buffers, initial)]
         inside = list(state)
+        counters = {
+            n: c for n, c in induction.counters(instruction).items() if initial[n].shape.type.bits >= 8
+        }
         if (trips := induction.most_trips(instruction)) is not None:
-            for n, counter in induction.counters(instruction).items():
-                if initial[n].shape.type.bits >= 8:
-                    inside[n] = Stored(buffers[n], (), counter.span(trips))
+            for n, counter in counters.items():
+                inside[n] = Stored(buffers[n], (), counter.span(trips))
         test = self._nested(op.condition, state)
         test.run()
         goes_on = test.kernels.buffer_of(op.condition.root)[0]
@@ -152,7 +170,11 @@ class _Lowering:
         body = self._nested(op.body, inside).run_into(
             changed, "the loop's old state is read while its new one is made"
         )
-        self.values.add(Loop(goes_on, [test.values.steps, body], trips), instruction)
+        loop = Loop(goes_on, [test.values.steps, body], trips)
+        if exactly := induction.trip_count(instruction):
+            for step in compute_ahead(loop, exactly, {buffers[n]: each for n, each in counters.items()}):
+                self.values.add(step, instruction)
+        self.values.add(loop, instruction)
         self.values.homes[instruction] = state
 
     def _conditional(self, instruction: Instruction) -> None:

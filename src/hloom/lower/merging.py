@@ -7,6 +7,7 @@ it stores any, each of its outputs can also take the place of an input that the 
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from hloom.loops.functions import rewrite, substitute, walk
@@ -15,6 +16,7 @@ from hloom.loops.nodes import INDEX, Buffer, Expr
 from hloom.loops.program import Control, Map, Program, Step, steps_in
 from hloom.loops.spaces import extent, folds_in
 from hloom.loops.statements import Store
+from hloom.lower.extremes import lone_extreme, with_one_search
 
 LOOK_BACK = 8
 MOST_NODES = 800
@@ -58,21 +60,40 @@ def _merged(steps: list[Step], readers: Counter[Buffer]) -> list[Step]:
     for step in steps:
         if isinstance(step, Control):
             step.blocks = [_merged(block, readers) for block in step.blocks]
-        if not (plain := _plain(step)) or not _join(plain, done, readers):
+        plain = _plain(step)
+        if not (_join(plain, done, readers) if plain else _join_search(step, done)):
             done.append((step, plain))
     return [step for step, _ in done]
 
 
-def _join(late: _Plain, done: list[tuple[Step, _Plain | None]], readers: Counter[Buffer]) -> bool:
-    """Merges the map into a recent one, if nothing in between changes what it reads."""
+def _within_reach(late: Step, done: list[tuple[Step, _Plain | None]]) -> Iterator[int]:
+    """The recent steps after which nothing changes what this one reads, the latest first."""
     for at in reversed(range(max(len(done) - LOOK_BACK, 0), len(done))):
-        step, early = done[at]
-        if early and _fit(early, late):
+        yield at
+        step = done[at][0]
+        if isinstance(step, Control) or not {*step.writes, *step.updates}.isdisjoint(late.reads):
+            return
+
+
+def _join(late: _Plain, done: list[tuple[Step, _Plain | None]], readers: Counter[Buffer]) -> bool:
+    for at in _within_reach(late.step, done):
+        if (early := done[at][1]) and _fit(early, late):
             both = _together(early, late, readers)
             done[at] = both, _plain(both)
             return True
-        if isinstance(step, Control) or not {*step.writes, *step.updates}.isdisjoint(late.step.reads):
-            break
+    return False
+
+
+def _join_search(late: Step, done: list[tuple[Step, _Plain | None]]) -> bool:
+    if not isinstance(late, Map) or (second := lone_extreme(late)) is None:
+        return False
+    for at in _within_reach(late, done):
+        early = done[at][0]
+        if not isinstance(early, Map) or (first := lone_extreme(early)) is None:
+            continue
+        if both := with_one_search(early, first, late, second):
+            done[at] = both, None
+            return True
     return False
 
 

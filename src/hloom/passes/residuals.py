@@ -11,13 +11,13 @@ from dataclasses import dataclass
 
 from hloom import ops
 from hloom.ir import Computation, Instruction, Module, Shape, post_order
-from hloom.ops.induction import Counter, counters, state_index, trip_count, unchanged_state
+from hloom.ops.induction import unchanged_state
 from hloom.options import Options
-from hloom.passes.algebra import function_of
-from hloom.passes.folding import is_literal, splat_of
+from hloom.passes.folding import is_literal
 from hloom.passes.graph import POINTWISE, VIEWS, Graph, Values, rewrite
 from hloom.passes.ranges import is_integral
 from hloom.passes.sparse import MIN_ELEMENTS
+from hloom.passes.tapes import tapes_of
 
 _MAX_STEPS = 32
 _SAVING = 4
@@ -45,18 +45,9 @@ def shrink_residuals(module: Module, options: Options) -> Module:
 
 
 def _recipes(loop: Instruction) -> list[_Recipe]:
-    assert isinstance(loop.op, ops.While)
-    recipes, trips, known = [], trip_count(loop), counters(loop)
-    for slot, write in enumerate(loop.op.body.root.operands):
-        if type(write.op) is not ops.DynamicUpdateSlice or state_index(write.operands[0]) != slot:
-            continue
-        (rows, *dims), (_, row, position, *_) = write.shape.dims, write.operands
-        if row.shape.dims != (1, *dims) or row.shape.size < MIN_ELEMENTS or rows != trips:
-            continue
-        recipe = _recipe(slot, position, row)
-        if recipe and _progression(position, known) in ((0, 1), (rows - 1, -1)):
-            recipes.append(recipe)
-    return recipes
+    rows = ((slot, write.operands[2], write.operands[1]) for slot, write in tapes_of(loop).items())
+    recipes = (_recipe(slot, position, row) for slot, position, row in rows if row.shape.size >= MIN_ELEMENTS)
+    return [recipe for recipe in recipes if recipe]
 
 
 def _recipe(slot: int, position: Instruction, row: Instruction) -> _Recipe | None:
@@ -73,22 +64,6 @@ def _recipe(slot: int, position: Instruction, row: Instruction) -> _Recipe | Non
     size, room = sum(x.shape.size for x in inputs), sum(x.shape.bytes for x in inputs)
     is_smaller = _SAVING * size <= row.shape.size and room < row.shape.bytes
     return _Recipe(slot, position, inputs, steps) if is_smaller else None
-
-
-def _progression(value: Instruction, known: dict[int, Counter]) -> tuple[int, int] | None:
-    """The first value and the step of a counter plus or minus constants."""
-    offset, sign = 0, 1
-    while function_of(value) in ("add", "subtract"):
-        (left, right), direction = value.operands, 1 if function_of(value) == "add" else -1
-        if splat_of(right) is not None:
-            value, offset = left, offset + sign * direction * splat_of(right)
-        elif splat_of(left) is not None:
-            value, offset, sign = right, offset + sign * splat_of(left), sign * direction
-        else:
-            return None
-    slot = state_index(value)
-    counter = None if slot is None else known.get(slot)
-    return (offset + sign * counter.start, sign * counter.step) if counter else None
 
 
 class _Stacks:
