@@ -20,7 +20,7 @@ def test_gathered_rows_are_never_stored(name, most):
 
 
 def test_a_table_that_a_loop_updates_is_copied_once():
-    module, (table, *_) = workload("tabular_learning")
+    module, (table, *_) = workload("tabular_learning", 0.1)
     executable = hloom.compile(module)
     assert sum(copy.bytes >= table.nbytes for copy in executable.report.copies) == 1
     assert executable.temporary_bytes < table.nbytes

@@ -15,11 +15,10 @@ from hloom.cpu.code import Code, Value, listed
 from hloom.loops.functions import substitute
 from hloom.loops.index import linear, terms_of
 from hloom.loops.nodes import Buffer, Expr, integer
+from hloom.lower.sizes import MOST_SHUFFLED
 
 WINDOW_BYTES = 16
 """Shuffles within so many bytes are cheap on every target."""
-MOST_SHUFFLED = 32
-"""Lanes that read within so many elements, in a known pattern, share one load."""
 
 
 class Window(NamedTuple):
@@ -74,7 +73,7 @@ def lane_offsets(load: Expr, variable: Expr, values: range) -> tuple[Expr, list[
     moving = linear(term for term in terms_of(position)[0].items() if variable in term[0].free)
     if len(moving.free) > 1 or (len(position.free) > 1 and (position.lo < 0 or position.hi >= size)):
         return None
-    shared, offsets = position - moving, []
+    shared, offsets = position - moving, list[int]()
     for value in values:
         (offset,) = substitute([moving], {variable: integer(value)})
         if offset.op != "const" or (offsets and abs(offset.data - offsets[0]) >= MOST_SHUFFLED):

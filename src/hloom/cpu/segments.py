@@ -132,7 +132,7 @@ def _counting_sort(update: Expr, position: Expr, condition: Expr, chains: _Chain
         variable(name, INDEX, (0, count)) for name in ("seen", "many", "before", "rank")
     )
     element, chain, end = counter("i", size), counter("chain", tables.unfinished.size), before + many - 1
-    tally = [Read(seen, cursor, position), put(cursor, position, seen + 1)]
+    tally: Block = [Read(seen, cursor, position), put(cursor, position, seen + 1)]
     mark: Block = [
         Store(tables.starts, chains.slot(before), const(1, BOOL)),
         put(tables.last, element, chains.slot(end)),
@@ -145,7 +145,7 @@ def _counting_sort(update: Expr, position: Expr, condition: Expr, chains: _Chain
         Store(placed, zero, before + many),
         If(many > 0, mark),
     ]
-    place = [
+    place: Block = [
         Read(rank, cursor, position),
         put(cursor, position, rank + 1),
         put(tables.order, chains.slot(rank), update),

@@ -6,13 +6,14 @@ from collections.abc import Sequence
 
 from hloom.cpu.costs import Machine, native_lanes, power_of_two
 from hloom.cpu.nests import loops, stores_of
-from hloom.cpu.records import MOST_SHUFFLED, lane_offsets
-from hloom.cpu.unrolling import UNROLLED_NODES, with_folds_written_out
+from hloom.cpu.records import lane_offsets
+from hloom.cpu.unrolling import UNROLLED, UNROLLED_NODES, with_folds_written_out
 from hloom.loops.functions import extent_of, substitute, walk
 from hloom.loops.index import stride_in
 from hloom.loops.nodes import Buffer, Expr
 from hloom.loops.spaces import Roots, Variables, extent, folds_in, fuse
 from hloom.loops.statements import Nest
+from hloom.lower.sizes import MOST_SHUFFLED
 
 LONGEST_FOLD = 8
 
@@ -29,6 +30,8 @@ def schedule_tiny(
     count, folds = extent_of(variables), folds_in(nodes)
     if not 1 < count <= min(2 * native_lanes(nodes, machine.target), MOST_SHUFFLED):
         return None
+    if count <= UNROLLED and all(value.op == "load" for value in roots[1::2]):
+        return None  # a copy in lanes would drag the state of scalar code into a vector
     if not all(_is_short(each, len(nodes)) for each in folds):
         return None
     whole, values = fuse(variables)

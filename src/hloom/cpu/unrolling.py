@@ -5,8 +5,18 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
-from hloom.loops.functions import Combiner, Folding, Function, extent_of, fold, rewrite, substitute, walk
-from hloom.loops.index import stride_in, unflatten
+from hloom.loops.functions import (
+    Combiner,
+    Folding,
+    Function,
+    extent_of,
+    fold,
+    rewrite,
+    substitute,
+    walk,
+    written_out,
+)
+from hloom.loops.index import stride_in
 from hloom.loops.nodes import Expr, counter, integer, node
 from hloom.loops.spaces import Roots, Variables, extent, folds_in
 
@@ -40,15 +50,6 @@ def unroll_short(variables: Variables, roots: Roots, nodes: list[Expr]) -> tuple
     return tuple(kept), roots
 
 
-def _tree(combiner: Combiner, parts: Sequence[Roots]) -> Roots:
-    """Neighbours are combined first, so that few steps wait for each other."""
-    combine = combiner.in_order or combiner.function
-    while len(parts) > 1:
-        pairs = [combine(*a, *b) for a, b in zip(parts[::2], parts[1::2])]
-        parts = [*pairs, *parts[2 * len(pairs) :]]
-    return parts[0]
-
-
 def shortened(whole: Expr) -> Expr:
     """The fold with neighbouring elements combined first, since few accumulators wait for themselves."""
     folding: Folding = whole.data
@@ -58,7 +59,7 @@ def shortened(whole: Expr) -> Expr:
         return whole
     step = counter("k", extent(last) // group)
     parts = [substitute(whole.args[count:], {last: step * group + n}) for n in range(group)]
-    elements = _tree(folding.combiner, parts)
+    elements = folding.combiner.of(None, parts)
     return node("fold", whole.type, whole.args[:count] + elements, replace(folding, variables=(*outer, step)))
 
 
@@ -73,10 +74,8 @@ def _runs_along_a_short_row(whole: Expr, outer: Expr) -> bool:
 
 
 def _written_out(whole: Expr) -> Roots:
-    count, names, combiner = len(whole.args) // 2, whole.data.variables, whole.data.combiner
-    places = (unflatten(integer(n), [extent(each) for each in names]) for n in range(extent_of(names)))
-    parts = [substitute(whole.args[count:], dict(zip(names, place))) for place in places]
-    return _tree(combiner, parts if whole.args[:count] == combiner.identity else [whole.args[:count], *parts])
+    count = len(whole.args) // 2
+    return written_out(whole.data, whole.args[:count], whole.args[count:])
 
 
 def without_row_folds(roots: Roots, nodes: list[Expr], outer: Expr) -> Roots | None:

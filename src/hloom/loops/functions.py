@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import reduce
 
 from hloom.ir import post_order
 from hloom.loops import build, index
@@ -40,9 +41,21 @@ class Combiner:
     in_order: Function | None = None
     """A cheaper function, for where each element comes after all that its accumulator has seen."""
     by_position: Combiner | None = None
-    """A reorderable equivalent, for where the second element is the position and the initial one is 0."""
+    """A reorderable search, for where the second element is the position and the initial one is 0."""
     finds: str | None = None
-    """Either "max" or "min", if the first accumulator ends as that of the first elements."""
+    """Either "max" or "min", if it finds that of the first elements: alone, or as a search."""
+
+    def of(self, initial: Sequence[Expr] | None, parts: Sequence[tuple[Expr, ...]]) -> tuple[Expr, ...]:
+        """The parts in order. Where it may, it combines neighbours first, so that few steps wait."""
+        combine = self.in_order or self.function
+        if initial is not None and not parts:
+            return tuple(initial)
+        if initial is not None and tuple(initial) != self.identity:
+            parts = [combine(*initial, *parts[0]), *parts[1:]]
+        while self.reorderable and len(parts) > 2:
+            pairs = [combine(*a, *b) for a, b in zip(parts[::2], parts[1::2])]
+            parts = [*pairs, *parts[2 * len(pairs) :]]
+        return reduce(lambda total, part: combine(*total, *part), parts)
 
 
 @dataclass(frozen=True)
@@ -64,12 +77,13 @@ def fold(folding: Folding, initial: Sequence[Expr], elements: Sequence[Expr]) ->
     if extent_of(live) > UNROLLED_FOLD:
         whole = node("fold", initial[0].type, (*initial, *elements), folding)
         return tuple(node("result", value.type, (whole,), n) for n, value in enumerate(initial))
-    total = tuple(initial)
-    for position in range(extent_of(live)):
-        at = index.unflatten(integer(position), [v.hi + 1 for v in live])
-        step = substitute(elements, dict(zip(live, at)))
-        total = step if total == folding.combiner.identity else folding.combiner.function(*total, *step)
-    return total
+    return written_out(folding, initial, elements)
+
+
+def written_out(folding: Folding, initial: Sequence[Expr], elements: Sequence[Expr]) -> tuple[Expr, ...]:
+    names = folding.variables
+    places = (index.unflatten(integer(n), [v.hi + 1 for v in names]) for n in range(extent_of(names)))
+    return folding.combiner.of(initial, [substitute(elements, dict(zip(names, at))) for at in places])
 
 
 def extent_of(variables: Iterable[Expr]) -> int:

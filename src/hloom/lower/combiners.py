@@ -10,9 +10,10 @@ import numpy as np
 
 from hloom import ops
 from hloom.ir import Computation, ElementType, Instruction, Parameter
-from hloom.loops.build import const, select
+from hloom.loops.build import const
 from hloom.loops.functions import Combiner, Function
-from hloom.loops.nodes import Expr, Type, variable
+from hloom.loops.nodes import Expr, variable
+from hloom.lower.searches import first_best
 from hloom.lower.storage import storage_type
 from hloom.lower.values import Registers, Values, constant_buffer
 
@@ -50,28 +51,13 @@ def combiner_of(computation: Computation, widen: bool) -> tuple[Combiner, Sequen
     held = [parameter.type for parameter in function.parameters]
     is_native = held[0].is_float or (types[0].is_integer and types[0].bits >= 8)
     by_position = (
-        _first_best(held, largest) if largest is not None and is_native and types[1].bits >= 32 else None
+        first_best(held[0], held[1], largest)
+        if largest is not None and is_native and types[1].bits >= 32
+        else None
     )
     name = function.results[0].op
     finds = name if identity and len(identity) == 1 and name in ("max", "min") else None
     return Combiner(function, bool(identity), identity, by_position=by_position, finds=finds), types
-
-
-def _first_best(types: Sequence[Type], largest: bool) -> Combiner:
-    """The first of the best values, NaN being best, whichever way the elements are grouped."""
-
-    def beats(value: Expr, best: Expr) -> Expr:
-        return ~(value <= best if largest else value >= best) & best.eq(best)
-
-    def in_order(best: Expr, place: Expr, value: Expr, at: Expr) -> list[Expr]:
-        return [select(beats(value, best), *pair) for pair in ((value, best), (at, place))]
-
-    def in_any_order(best: Expr, place: Expr, value: Expr, at: Expr) -> list[Expr]:
-        wins = beats(value, best) | (~beats(best, value) & (at < place))
-        return [select(wins, value, best), select(wins, at, place)]
-
-    any_order, finds = Function.of(types, in_any_order), "max" if largest else "min"
-    return Combiner(any_order, True, in_order=Function.of(types, in_order), finds=finds)
 
 
 def _widened(computation: Computation) -> Computation:

@@ -85,16 +85,7 @@ def reduce_over(
     if math.prod(dims) > read.unrolled:
         index = counters(dims, "k")
         return fold(Folding(index, combiner), initial, element(index))
-    values = [element(index) for index in every_index(dims)]
-    if initial != combiner.identity or not values:
-        values.insert(0, initial)
-    while combiner.reorderable and len(values) > 5:  # a tree is shallower than a chain
-        pairs = [combiner.function(*a, *b) for a, b in zip(values[::2], values[1::2])]
-        values = pairs + values[2 * len(pairs) :]
-    total = values[0]
-    for value in values[1:]:
-        total = combiner.function(*total, *value)
-    return total
+    return combiner.of(initial, [element(index) for index in every_index(dims)])
 
 
 @lowers(ops.Elementwise, ops.Compare, ops.Convert, ops.ReducePrecision)

@@ -10,6 +10,7 @@ from hloom.loops.nodes import Expr, Type
 from hloom.loops.program import Map, Step
 from hloom.loops.spaces import extent, folds_in
 from hloom.loops.statements import Store
+from hloom.lower.searches import outcome
 
 _BITS = {Type.F32: Type.U32, Type.F64: Type.U64}
 
@@ -29,31 +30,26 @@ def with_one_search(early: Map, first: Expr, late: Map, second: Expr) -> Map | N
     )
     if [*map(extent, mine)] != [*map(extent, theirs)] or len(early.variables) != len(late.variables):
         return None
-    if first.data.combiner.finds != second.data.combiner.finds or {len(first.args), len(second.args)} != {
-        2,
-        4,
-    }:
+    plain, placed = sorted((first, second), key=lambda each: len(each.args))
+    count, combiner = len(placed.args) // 2, placed.data.combiner
+    if plain.data.combiner.finds != combiner.finds or len(plain.args) > 2 or count == 1:
         return None
     names = dict(zip(theirs, mine))
     parts = {first: first.args, second: substitute(second.args, names)}
-    plain, placed = sorted(parts, key=lambda each: len(each.args))
-    start, start_place, value, place = parts[placed]
+    initial, elements = parts[placed][:count], parts[placed][count:]
+    start, value = initial[0], elements[0]
     if parts[plain] != (start, value) or not {*early.writes}.isdisjoint(late.reads):
         return None
-    combiner = placed.data.combiner
-    if value.type.is_float:
+    if bits := _BITS.get(value.type):
         # The first of the best may be the wrong zero. A maximum is negative only if every value is.
-        bits = _BITS[value.type]
         folding = Folding(first.data.variables, _with_signs(combiner, bits))
-        best, at, signs = fold(
-            folding, (start, start_place, bitcast(start, bits)), (value, place, bitcast(value, bits))
-        )
+        totals = fold(folding, (*initial, bitcast(start, bits)), (*elements, bitcast(value, bits)))
         sign = const(1 << bits.bits - 1, bits)
-        extreme = bitcast(bitcast(best, bits) & ~sign | signs & sign, value.type)
+        extreme = bitcast(bitcast(outcome(totals)[0], bits) & ~sign | totals[-1] & sign, value.type)
     else:
-        best, at = fold(Folding(first.data.variables, combiner), (start, start_place), (value, place))
-        extreme = best
-    results = {plain: (extreme,), placed: (best, at)}
+        totals = fold(Folding(first.data.variables, combiner), initial, elements)
+        extreme = totals[0]
+    results = {plain: (extreme,), placed: totals}
     roots = rewrite(
         (*early.expressions, *late.expressions),
         lambda old, new: results[old.args[0]][old.data] if old.op == "result" else names.get(old, new),
@@ -68,9 +64,9 @@ def with_one_search(early: Map, first: Expr, late: Map, second: Expr) -> Map | N
 def _with_signs(combiner: Combiner, bits: Type) -> Combiner:
     def extended(function: Function) -> Function:
         def combine(*x: Expr) -> list[Expr]:
-            return [*function(*x[:2], *x[3:5]), x[2] & x[5] if combiner.finds == "max" else x[2] | x[5]]
+            return [*function(*x[:3], *x[4:7]), x[3] & x[7] if combiner.finds == "max" else x[3] | x[7]]
 
-        return Function.of([*(each.type for each in function.parameters[:2]), bits] * 2, combine)
+        return Function.of([*(each.type for each in function.parameters[:3]), bits] * 2, combine)
 
     return Combiner(
         extended(combiner.function), True, in_order=extended(combiner.in_order or combiner.function)

@@ -18,7 +18,7 @@ from hloom.lower import scalar
 from hloom.lower.elements import has_rule
 from hloom.lower.order import overwritten
 from hloom.lower.reductions import cumulative_dim
-from hloom.lower.sizes import fold_length, in_registers, size_of
+from hloom.lower.sizes import MOST_SHUFFLED, fold_length, in_registers, size_of
 from hloom.lower.sort_keys import counts_places
 from hloom.lower.values import Combiners
 from hloom.ops.access import access_of
@@ -34,8 +34,6 @@ SPARE_DEPTH = 8
 MOST_WEIGHT = 1500
 MOST_USES = 12
 MOST_STACKED = 4
-MOST_SHUFFLED = 32
-"""A concatenation of so few elements is a choice between registers."""
 
 _VIEWS = (ops.Broadcast, ops.Reshape, ops.Transpose, ops.Reverse, ops.Slice, ops.GetTupleElement, ops.Iota)
 _POINTWISE = (ops.Elementwise, ops.Compare, ops.Convert, ops.ReducePrecision)

@@ -13,6 +13,7 @@ from hloom.loops.index import Index
 from hloom.loops.nodes import Expr
 from hloom.lower import scalar
 from hloom.lower.elements import Elements, Reader, lowers, padded, reduce_over
+from hloom.lower.searches import candidate, outcome
 from hloom.lower.storage import storage_type
 from hloom.passes.reductions import combiner_name
 
@@ -59,9 +60,12 @@ def _reduce(op: ops.Reduce, instruction: Instruction, index: Index, read: Reader
         return converted([read(array, at) for array in arrays], types, wide)
 
     initial = converted([read(start, ()) for start in starts], [s.shape.type for s in starts], wide)
-    if combiner.by_position and _counts_along(arrays[1], reduced) and initial[1].hi <= 0:
-        combiner = combiner.by_position
-    total = reduce_over([shape.dims[dim] for dim in reduced], combiner, initial, element, read)
+    dims, search = [shape.dims[dim] for dim in reduced], combiner.by_position
+    if search and _counts_along(arrays[1], reduced) and initial[1].hi <= 0:
+        found = reduce_over(dims, search, candidate(*initial), lambda at: candidate(*element(at)), read)
+        total: Elements = outcome(found)
+    else:
+        total = reduce_over(dims, combiner, initial, element, read)
     return converted(total, wide, [leaf.type for leaf in instruction.shape.leaves()])
 
 

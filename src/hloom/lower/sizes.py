@@ -12,6 +12,8 @@ from hloom.lower.values import UNROLLED_IN_REGISTERS
 
 REGISTER_ELEMENTS = 16
 """Arrays up to this size become scalar code."""
+MOST_SHUFFLED = 32
+"""So many elements fit a register or two, where any known pattern of reading them is a shuffle."""
 LEAST_ROW = 6
 REGISTER_WORK = 128
 MOST_SCALAR_CODE = 30_000

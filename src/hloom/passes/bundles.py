@@ -94,7 +94,7 @@ def _alike_state(body: Computation) -> list[Slots]:
     scalars: dict[Hashable, list[int]] = defaultdict(list)
     tapes: dict[Hashable, list[int]] = defaultdict(list)
 
-    def look(value: Instruction) -> Hashable:
+    def look(value: Instruction) -> object:
         return value.op if _is_scalar_op(value) else type(value.op)
 
     for slot, new in enumerate(body.root.operands):

@@ -1,0 +1,50 @@
+"""Argmax and argmin as folds whose steps hardly wait for each other.
+
+The first NaN is best. A test for that beside each comparison would lengthen the chain from step to step, so
+a search among floats ignores NaN, and keeps the place of the first one in a third accumulator.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from hloom.loops.build import const, minimum, select
+from hloom.loops.functions import Combiner, Function
+from hloom.loops.nodes import Expr, Type
+
+
+def first_best(value: Type, place: Type, largest: bool) -> Combiner:
+    """Takes `candidate`s, in any grouping. Its totals are read with `outcome`."""
+    types = [value, place, *[place] * value.is_float]
+
+    def beats(one: Expr, other: Expr) -> Expr:
+        return one > other if largest else one < other
+
+    def combine(in_order: bool, *both: Expr) -> list[Expr]:
+        old, new = both[: len(types)], both[len(types) :]
+        wins = beats(new[0], old[0])
+        if not in_order:
+            wins |= new[0].eq(old[0]) & (new[1] < old[1])
+        return [select(wins, new[0], old[0]), select(wins, new[1], old[1]), *map(minimum, old[2:], new[2:])]
+
+    return Combiner(
+        Function.of(types * 2, lambda *both: combine(False, *both)),
+        reorderable=True,
+        in_order=Function.of(types * 2, lambda *both: combine(True, *both)),
+        finds="max" if largest else "min",
+    )
+
+
+def candidate(value: Expr, place: Expr) -> tuple[Expr, ...]:
+    if not value.type.is_float:
+        return value, place
+    return value, place, select(value.ne(value), place, const(place.type.hi, place.type))
+
+
+def outcome(totals: Sequence[Expr]) -> tuple[Expr, Expr]:
+    """The best value and its place."""
+    best, place, *rest = totals
+    if not best.type.is_float:
+        return best, place
+    clean = rest[0].eq(place.type.hi)
+    return select(clean, best, const(float("nan"), best.type)), select(clean, place, rest[0])
