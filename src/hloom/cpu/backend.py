@@ -26,7 +26,7 @@ def _schedule(module: Module, options: Options, target: Target) -> tuple[list[It
     program = lower(module, options)
     merge_maps(program)
     remove_copies(program)
-    return build_stages(program, Machine(target, options.threads)), program
+    return build_stages(program, Machine(target, options.threads, options.flush_subnormals)), program
 
 
 def _optimized(driver: Driver, machine: Any) -> Any:

@@ -45,6 +45,7 @@ class Machine:
 
     target: Target
     threads: int
+    flushes_subnormals: bool = False
     changing: Callable[[Buffer], bool] | None = None
     """In the body of a loop: whether that loop writes a buffer..."""
     trips: int = 1
@@ -52,7 +53,7 @@ class Machine:
 
     @property
     def outside_loops(self) -> Machine:
-        return Machine(self.target, self.threads)
+        return Machine(self.target, self.threads, self.flushes_subnormals)
 
     def is_fixed(self, value: Expr) -> bool:
         """Whether the value could be computed before the loop that the kernel stands in."""

@@ -9,7 +9,7 @@ from dataclasses import replace
 from hloom.cpu.costs import CACHE_BYTES, PREFETCH_ROWS
 from hloom.loops.build import prefetching
 from hloom.loops.functions import rewrite, substitute, walk, with_args
-from hloom.loops.index import stride_in, terms_of
+from hloom.loops.index import linear, stride_in, terms_of
 from hloom.loops.nodes import Buffer, Expr
 from hloom.loops.spaces import Roots, Variables, folds_in
 from hloom.loops.statements import Block, EachLane, For, If, Prefetch, Statement, Store
@@ -100,11 +100,27 @@ def _is_stream(position: Expr, order: Variables, size: int) -> bool:
     return False
 
 
+def _next_row(load: Expr, vector: Expr | None) -> Expr | None:
+    """If lanes gather from all over one row after another: a position that sweeps a later row meanwhile."""
+    terms = terms_of(load.args[0])[0].items()
+    picked = linear(term for term in terms if vector in term[0].free)
+    rows = [(atom, pitch) for atom, pitch in terms if vector not in atom.free]
+    if vector is None or not rows or any(atom.op != "var" or pitch < 0 for atom, pitch in rows):
+        return None
+    if stride_in(picked, vector) is not None:
+        return None
+    step, pitch = -(-(picked.hi - picked.lo + 1) // (vector.hi + 1)), min(pitch for _, pitch in rows)
+    if step * load.type.bytes > LONGEST_RECORD or pitch * load.type.bytes > CACHE_BYTES // 4:
+        return None
+    ahead = -(-STREAM_AHEAD // (pitch * load.type.bytes)) * pitch
+    return load.args[0] - picked + picked.lo + vector * step + ahead
+
+
 def _streaming(roots: Roots, order: Variables, vector: Expr | None, large: Callable[[Buffer], bool]) -> Roots:
     nodes = walk(roots)
     folds, hinted = folds_in(nodes), {each.args[0] for each in nodes if each.op == "prefetch"}
     vectors = {vector, *(fold.data.variables[-1] for fold in folds if fold.data.lanes > 1)}
-    chosen = {}
+    chosen, later = {}, {}
     for load in nodes:
         if (
             load.op == "load"
@@ -115,7 +131,9 @@ def _streaming(roots: Roots, order: Variables, vector: Expr | None, large: Calla
             inner = [e for fold in reversed(folds) for e in fold.data.variables if e in load.free]
             if _is_stream(load.args[0], (*order, *dict.fromkeys(inner)), load.type.bytes):
                 chosen[load.data, round(terms_of(load.args[0])[1] * load.type.bytes / CACHE_BYTES)] = load
-    later = {load: load.args[0] + STREAM_AHEAD // load.type.bytes for load in chosen.values()}
+            elif (sweep := _next_row(load, vector)) is not None:
+                later[load] = sweep
+    later |= {load: load.args[0] + STREAM_AHEAD // load.type.bytes for load in chosen.values()}
     if not later:
         return roots
     return rewrite(roots, lambda old, new: prefetching(new, old.data, later[old]) if old in later else new)

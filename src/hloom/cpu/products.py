@@ -5,6 +5,7 @@ A tile of sums stays in registers while the fold runs. The rest of the map is it
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Sequence
 
@@ -13,7 +14,7 @@ from hloom.cpu.factors import Product, is_contiguous, is_plain
 from hloom.cpu.memory import CACHE_LINE
 from hloom.cpu.nests import is_balanced, shared_loops, stores_of
 from hloom.cpu.packing import Pack, packed
-from hloom.loops.build import contractible, minimum, prefetching
+from hloom.loops.build import minimum, prefetching
 from hloom.loops.functions import Combiner, Folding, Function, extent_of, fold, rewrite, substitute, walk
 from hloom.loops.index import stride_in
 from hloom.loops.nodes import Buffer, Expr, counter, integer, variable
@@ -119,7 +120,7 @@ def schedule_product(
 
     sums, total = Buffer("sums", type, lanes + height * width, "local"), variable("sum", type)
     lefts = [substitute([left], {down: integer(r)} if down.free else {})[0] for r in range(height)]
-    totals = _sums(product, [product.multiply(a, b) for a in lefts for b in rights])
+    totals = _sums(product, lefts, rights)
     places = [lanes + r * width + start - panel * width + lane for r in range(height) for start in inside]
     # An overlapping first vector reaches into the unused end of the row before.
     keep = [Store(sums, place, each) for place, each in zip(places, totals)]
@@ -147,9 +148,16 @@ def schedule_product(
     return [*packs, shared_loops(outer, body, cycles, schedule, machine, len(batch))]
 
 
-def _sums(product: Product, terms: Sequence[Expr]) -> Roots:
-    count, type = len(terms), product.sum.type
-    add = Function.of(
-        [type] * 2 * count, lambda *x: [contractible("add", *pair) for pair in zip(x, x[count:])]
-    )
-    return fold(Folding(product.depth, Combiner(add)), [product.sum.args[0]] * count, terms)
+def _sums(product: Product, lefts: Sequence[Expr], rights: Sequence[Expr]) -> Roots:
+    """For each pair of factors. A fold has as many elements as totals, so the shorter list is padded."""
+    count, factors = len(lefts) * len(rights), [*lefts, *rights]
+    starts = [product.sum.args[0]] * max(count, len(factors))
+    factors += starts[len(factors) :]
+
+    def step(*values: Expr) -> list[Expr]:
+        totals, new = values[: len(starts)], values[len(starts) :]
+        pairs = itertools.product(new[: len(lefts)], new[len(lefts) :][: len(rights)])
+        return [*(product.multiply_add(total, *pair) for total, pair in zip(totals, pairs)), *totals[count:]]
+
+    combiner = Combiner(Function.of([each.type for each in (*starts, *factors)], step))
+    return fold(Folding(product.depth, combiner), starts, factors)[:count]

@@ -90,7 +90,7 @@ def _map(step: Map, machine: Machine, may_split: bool = True) -> list[Nest]:
     lanes = machine.target.vector_bytes // product.sum.type.bytes
     product, variables, roots = with_long_columns(product, variables, roots, lanes)
     return _flattened(
-        schedule_product(in_pairs(product, machine.target), variables, buffers, roots, machine), machine
+        schedule_product(in_pairs(product, machine), variables, buffers, roots, machine), machine
     )
 
 

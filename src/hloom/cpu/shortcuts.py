@@ -73,7 +73,16 @@ def _pair_sum(code: Code, type: Type, args: Sequence[Value]) -> Value:
     )
 
 
+def _add_halves(code: Code, type: Type, args: Sequence[Value]) -> Value:
+    """For one whole register."""
+    total, *pairs = args
+    halves = (code.convert("bitcast", each, "bfloat", 2 * each.lanes) for each in pairs)
+    return code.intrinsic("x86.avx512bf16.dpbf16ps.512", total, total, *halves)
+
+
 def shortcut_for(name: str, target: Target) -> Shortcut | None:
+    if name == "add_halves":  # Intel's is no faster than two multiply-adds
+        return _add_halves if "avx512bf16" in target.features and target.cpu.startswith("znver") else None
     if name == "pair_sum":
         return _pair_sum if target.is_x86 else None
     return _AVX512.get(name) if "avx512vl" in target.features else None

@@ -9,14 +9,14 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from hloom.cpu import lookups, memory
+from hloom.cpu import loads, memory
 from hloom.cpu.code import Code, Value, filled, i64, listed
 from hloom.cpu.instructions import SPELLINGS, element_of, literal
-from hloom.cpu.records import MOST_SHUFFLED, Window, lane_offsets, load_window
+from hloom.cpu.records import Window
 from hloom.cpu.shortcuts import shortcut_for
 from hloom.cpu.target import Target
 from hloom.loops.functions import Folding, Function
-from hloom.loops.index import linear, stride_in, terms_of
+from hloom.loops.index import linear, terms_of
 from hloom.loops.nodes import INDEX, Buffer, Expr, integer, variable
 from hloom.loops.program import Program
 from hloom.loops.statements import LANE
@@ -155,103 +155,6 @@ class ValueEmitter:
             stride = varying[lanes.variable]
             return memory.Place(buffer, pointer, self(shared + lanes.first * stride), lanes.count, stride)
         return memory.Place(buffer, pointer, self(shared), lanes.count, offsets=self(linear(varying.items())))
-
-    def _load(self, node: Expr, scope: Scope) -> Value:
-        buffer, (position,), code = node.data, node.args, scope.code
-        if shuffled := self._shuffled(node, scope):
-            return shuffled
-        place, inside = self.place(buffer, position, scope), None
-        mask = scope.lanes.mask if scope.lanes and place.lanes > 1 else None
-        if position.lo < 0 or position.hi >= buffer.size:
-            wide = "i64" if buffer.size >= 1 << 31 else None
-            inside = code.binary("icmp ult", self.widened(position, place.lanes, wide), buffer.size)
-            if place.lanes == 1:
-                return memory.load(code, place._replace(start=code.select(inside, place.start, i64(0))), None)
-        elif 1 < place.stride <= memory.MOST_INTERLEAVED:
-            # Neighbouring fields of the same records come from one wide load.
-            phase = terms_of(position)[1] % place.stride
-            record = position - phase
-            if record.lo >= 0 and record.hi + place.stride <= buffer.size:
-                if (buffer, record) not in scope.known:
-                    scope.known[buffer, record] = memory.load_records(
-                        code, self.place(buffer, record, scope), mask
-                    )
-                return code.shuffle(
-                    scope.known[buffer, record], None, range(phase, place.lanes * place.stride, place.stride)
-                )
-        elif place.offsets and (found := self._looked_up(node, scope)):
-            return found
-        elif place.lanes > 1 and abs(place.stride) != 1:
-            offset = terms_of(position)[1]
-            window = self.windows().get(node)
-            singly = lookups.loads_singly(buffer, self.target) if place.offsets else not mask
-            if window is None and singly:
-                window = Window(buffer, position - offset, offset, 1, 1)
-            if window and window.width <= place.lanes:
-                if window not in scope.known:
-                    *steps, start = self._each_lane_of(window, scope)
-                    fields = load_window(code, window, memory.Place(buffer, place.pointer, start), steps)
-                    scope.known |= {window: fields[0]} | {(window, n): each for n, each in enumerate(fields)}
-                return scope.known[window, offset - window.start]
-        if mask and not inside and self.ends_in_padding(place):
-            whole = memory.load(code, place, None)
-            return code.select(mask, whole, whole._replace(ref="zeroinitializer"))
-        return memory.load(code, place, code.both(mask, inside))
-
-    def _shuffled(self, node: Expr, scope: Scope) -> Value | None:
-        """Where the lanes' positions are known and near. A tiny buffer is loaded whole, as a register."""
-        buffer, lanes = node.data, scope.lanes
-        if not lanes or lanes.first.op != "const" or self.varying & node.free != {lanes.variable}:
-            return None
-        if stride_in(node.args[0], lanes.variable) == 1 and buffer.size > MOST_SHUFFLED:
-            return None
-        first = lanes.first.data
-        found = lane_offsets(node, lanes.variable, range(first, first + (lanes.active or lanes.count)))
-        if not found:
-            return None
-        start, picks = found
-        count = max(picks) + 1
-        if start.op == "const" and buffer.size <= MOST_SHUFFLED:
-            home = self.program.home(buffer)
-            count = memory.padded_size(home) if home.kind == "temporary" else buffer.size
-        if (buffer, start, count) not in scope.known:
-            place = memory.Place(buffer, self.pointer_to(buffer), self(start), count, 1)
-            scope.known[buffer, start, count] = memory.load(scope.code, place, None)
-        near, spare = scope.known[buffer, start, count], lanes.count - len(picks)
-        if count == 1:
-            return scope.code.splat(near, lanes.count)
-        return scope.code.shuffle(near, None, picks + picks[:1] * spare)
-
-    def _looked_up(self, node: Expr, scope: Scope) -> Value | None:
-        buffer, (position,) = node.data, node.args
-        moving = linear(term for term in terms_of(position)[0].items() if self.varying & term[0].free)
-        entries, start = moving.hi - moving.lo + 1, position - moving + moving.lo
-        if entries > lookups.most_entries(buffer.type, self.target):
-            return None
-        first, home = memory.Place(buffer, self.pointer_to(buffer), self(start)), self.home(start)
-        if (first, entries, 0) not in home.known:
-            table = lookups.load_table(home.code, first, entries, self.target)
-            home.known |= {(first, entries, n): register for n, register in enumerate(table)}
-        count = -(-entries * buffer.type.bytes // self.target.vector_bytes)
-        table = [home.known[first, entries, n] for n in range(count)]
-        return lookups.look_up(scope.code, table, self(moving - moving.lo))
-
-    def _each_lane_of(self, window: Window, scope: Scope) -> list[Value]:
-        """How far each lane is from a shared base, and then that base. Masked lanes repeat the first."""
-        assert scope.lanes
-        code, base, (count, mask) = scope.code, window.base, (scope.lanes.count, scope.lanes.mask)
-        if (base, 0) not in scope.known:
-            place = self.place(window.buffer, base, scope)
-            if place.offsets is None and (not mask or scope.lanes.active):
-                steps = [i64(place.stride * n * (n < (scope.lanes.active or count))) for n in range(count)]
-            else:
-                offsets = place.offsets or listed((place.stride * n for n in range(count)), "i64")
-                if mask:
-                    offsets = code.select(mask, offsets, code.shuffle(offsets, None, [0] * count))
-                spilled = memory.Spilled(code, offsets)
-                steps = [code.resize(spilled.lane(code, i64(n)), "i64") for n in range(count)]
-            scope.known |= {(base, n): step for n, step in enumerate([*steps, place.start])}
-        return [scope.known[base, n] for n in range(count + 1)]
 
     def ends_in_padding(self, place: memory.Place) -> bool:
         """Whether a whole vector may be moved. LLVM keeps no buffer in registers that meets a mask."""
@@ -392,6 +295,10 @@ class ValueEmitter:
         neutral = [self.widened(each, lanes) for each in folding.combiner.identity or ()]
 
         def step(inner: Scope, totals: list[Value], depth: int = 0) -> Sequence[Value]:
+            if depth == len(folding.variables) and not folding.combiner.reorderable:
+                # Each element is made just before its first use, since a tile's sums leave few registers.
+                advance = Function.of((each.type for each in initial), lambda *old: combine(*old, *elements))
+                return self.call(advance, totals, inner)
             if depth == len(folding.variables):
                 new = [self.widened(each, lanes) for each in elements]
                 if totals != neutral:
@@ -429,7 +336,7 @@ def _wrapped(number: int, element: str) -> int:
 _SPECIAL: dict[str, Callable[[ValueEmitter, Expr, Scope], Value]] = {
     "const": lambda emitter, node, scope: literal(node),
     "fold": ValueEmitter._fold,
-    "load": ValueEmitter._load,
+    "load": loads.load,
     "lane": ValueEmitter._lane,
     "pack": ValueEmitter._pack,
     "prefetch": ValueEmitter._prefetch,

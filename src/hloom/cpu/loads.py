@@ -1,0 +1,165 @@
+"""Emits a load in the cheapest form that the lanes' positions allow. A gather is the last resort."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from hloom.cpu import lookups, memory
+from hloom.cpu.code import Value, filled, i64, listed
+from hloom.cpu.records import Window, lane_offsets, load_window
+from hloom.loops.build import minimum
+from hloom.loops.index import linear, stride_in, terms_of
+from hloom.loops.nodes import BOOL, Buffer, Expr
+from hloom.lower.sizes import MOST_SHUFFLED
+
+if TYPE_CHECKING:
+    from hloom.cpu.values import Scope, ValueEmitter
+
+WORD_BYTES = 4
+
+
+def load(emitter: ValueEmitter, node: Expr, scope: Scope) -> Value:
+    buffer, (position,), code = node.data, node.args, scope.code
+    if shuffled := _shuffled(emitter, node, scope):
+        return shuffled
+    place, inside = emitter.place(buffer, position, scope), None
+    mask = scope.lanes.mask if scope.lanes and place.lanes > 1 else None
+    if position.lo < 0 or position.hi >= buffer.size:
+        wide = "i64" if buffer.size >= 1 << 31 else None
+        inside = code.binary("icmp ult", emitter.widened(position, place.lanes, wide), buffer.size)
+        if place.lanes == 1:
+            return memory.load(code, place._replace(start=code.select(inside, place.start, i64(0))), None)
+    elif place.lanes > 1 and abs(place.stride) != 1 and (value := _apart(emitter, node, place, scope)):
+        return value
+    if mask and not inside and emitter.ends_in_padding(place):
+        whole = memory.load(code, place, None)
+        return code.select(mask, whole, whole._replace(ref="zeroinitializer"))
+    return memory.load(code, place, code.both(mask, inside))
+
+
+def _apart(emitter: ValueEmitter, node: Expr, place: memory.Place, scope: Scope) -> Value | None:
+    """For lanes that are not neighbours, and all in range."""
+    if 1 < place.stride <= memory.MOST_INTERLEAVED:
+        return _field(emitter, node, place, scope)
+    found = place.offsets and (_looked_up(emitter, node, scope) or _in_word(emitter, node, scope))
+    return found or _in_window(emitter, node, place, scope)
+
+
+def _field(emitter: ValueEmitter, node: Expr, place: memory.Place, scope: Scope) -> Value | None:
+    """Neighbouring fields of the same records come from one wide load."""
+    assert scope.lanes
+    buffer, (position,) = node.data, node.args
+    phase = terms_of(position)[1] % place.stride
+    record = position - phase
+    if record.lo < 0 or record.hi + place.stride > buffer.size:
+        return None
+    if (buffer, record) not in scope.known:
+        first = emitter.place(buffer, record, scope)
+        scope.known[buffer, record] = memory.load_records(scope.code, first, scope.lanes.mask)
+    picks = range(phase, place.lanes * place.stride, place.stride)
+    return scope.code.shuffle(scope.known[buffer, record], None, picks)
+
+
+def _in_window(emitter: ValueEmitter, node: Expr, place: memory.Place, scope: Scope) -> Value | None:
+    assert scope.lanes
+    buffer, (position,), window = node.data, node.args, emitter.windows().get(node)
+    offset = terms_of(position)[1]
+    singly = lookups.loads_singly(buffer, emitter.target) if place.offsets else not scope.lanes.mask
+    if window is None and singly:
+        window = Window(buffer, position - offset, offset, 1, 1)
+    if window is None or window.width > place.lanes:
+        return None
+    if window not in scope.known:
+        *steps, start = _each_lane_of(emitter, buffer, window.base, scope)
+        fields = load_window(scope.code, window, memory.Place(buffer, place.pointer, start), steps)
+        scope.known |= {window: fields[0]} | {(window, n): each for n, each in enumerate(fields)}
+    return scope.known[window, offset - window.start]
+
+
+def _in_word(emitter: ValueEmitter, node: Expr, scope: Scope) -> Value | None:
+    """Nothing gathers narrow elements, so each lane loads a word, which neighbouring loads share."""
+    buffer, (position,), code = node.data, node.args, scope.code
+    count, window = WORD_BYTES // buffer.type.bytes, emitter.windows().get(node)
+    if not 1 < count <= buffer.size or (window and window.width > count):
+        return None
+    phase = terms_of(position)[1] % count
+    first = minimum(position - phase * (position.lo >= phase), buffer.size - count)
+    if emitter.varying.isdisjoint(first.free):
+        return None
+    if (buffer, first, "words") not in scope.known:
+        scope.known[buffer, first, "words"] = _words(emitter, buffer, first, scope)
+    words = scope.known[buffer, first, "words"]
+    bits = emitter.widened((position - first) * (8 * buffer.type.bytes), words.lanes, "i32")
+    value = code.resize(code.binary("lshr", words, bits), f"i{8 * buffer.type.bytes}")
+    return code.binary("icmp ne", value, 0) if buffer.type is BOOL else value
+
+
+def _words(emitter: ValueEmitter, buffer: Buffer, first: Expr, scope: Scope) -> Value:
+    assert scope.lanes
+    code, place = scope.code, emitter.place(buffer, first, scope)
+    if "avx2" in emitter.target.features and not lookups.loads_singly(buffer, emitter.target):
+        addresses, nothing = place.addresses(code), Value("zeroinitializer", "i32", place.lanes)
+        mask = scope.lanes.mask or filled(1, "i1", place.lanes)
+        return code.intrinsic("masked.gather", nothing, place.aligned(addresses), mask, nothing)
+    *steps, start = _each_lane_of(emitter, buffer, first, scope)
+    origin = memory.Place(buffer, place.pointer, start).address(code)
+    each_lane = (memory.Place(buffer, origin, step).address(code) for step in steps)
+    return code.concatenate([code.op(f"load i32, {each}, align 1", "i32") for each in each_lane])
+
+
+def _shuffled(emitter: ValueEmitter, node: Expr, scope: Scope) -> Value | None:
+    """Where the lanes' positions are known and near. A tiny buffer is loaded whole, as a register."""
+    buffer, lanes = node.data, scope.lanes
+    if not lanes or lanes.first.op != "const" or emitter.varying & node.free != {lanes.variable}:
+        return None
+    if stride_in(node.args[0], lanes.variable) == 1 and buffer.size > MOST_SHUFFLED:
+        return None
+    first = lanes.first.data
+    found = lane_offsets(node, lanes.variable, range(first, first + (lanes.active or lanes.count)))
+    if not found:
+        return None
+    start, picks = found
+    count = max(picks) + 1
+    if start.op == "const" and buffer.size <= MOST_SHUFFLED:
+        home = emitter.program.home(buffer)
+        count = memory.padded_size(home) if home.kind == "temporary" else buffer.size
+    if (buffer, start, count) not in scope.known:
+        place = memory.Place(buffer, emitter.pointer_to(buffer), emitter(start), count, 1)
+        scope.known[buffer, start, count] = memory.load(scope.code, place, None)
+    near, spare = scope.known[buffer, start, count], lanes.count - len(picks)
+    if count == 1:
+        return scope.code.splat(near, lanes.count)
+    return scope.code.shuffle(near, None, picks + picks[:1] * spare)
+
+
+def _looked_up(emitter: ValueEmitter, node: Expr, scope: Scope) -> Value | None:
+    buffer, (position,) = node.data, node.args
+    moving = linear(term for term in terms_of(position)[0].items() if emitter.varying & term[0].free)
+    entries, start = moving.hi - moving.lo + 1, position - moving + moving.lo
+    if entries > lookups.most_entries(buffer.type, emitter.target):
+        return None
+    first, home = memory.Place(buffer, emitter.pointer_to(buffer), emitter(start)), emitter.home(start)
+    if (first, entries, 0) not in home.known:
+        table = lookups.load_table(home.code, first, entries, emitter.target)
+        home.known |= {(first, entries, n): register for n, register in enumerate(table)}
+    count = -(-entries * buffer.type.bytes // emitter.target.vector_bytes)
+    table = [home.known[first, entries, n] for n in range(count)]
+    return lookups.look_up(scope.code, table, emitter(moving - moving.lo))
+
+
+def _each_lane_of(emitter: ValueEmitter, buffer: Buffer, base: Expr, scope: Scope) -> list[Value]:
+    """How far each lane is from a shared base, and then that base. Masked lanes repeat the first."""
+    assert scope.lanes
+    code, count, mask = scope.code, scope.lanes.count, scope.lanes.mask
+    if (base, 0) not in scope.known:
+        place = emitter.place(buffer, base, scope)
+        if place.offsets is None and (not mask or scope.lanes.active):
+            steps = [i64(place.stride * n * (n < (scope.lanes.active or count))) for n in range(count)]
+        else:
+            offsets = place.offsets or listed((place.stride * n for n in range(count)), "i64")
+            if mask:
+                offsets = code.select(mask, offsets, code.shuffle(offsets, None, [0] * count))
+            spilled = memory.Spilled(code, offsets)
+            steps = [code.resize(spilled.lane(code, i64(n)), "i64") for n in range(count)]
+        scope.known |= {(base, n): step for n, step in enumerate([*steps, place.start])}
+    return [scope.known[base, n] for n in range(count + 1)]
