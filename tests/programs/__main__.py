@@ -20,6 +20,7 @@ from .shrinking import shrink
 BUILDS = {
     "whole": cases.whole_program,
     "loops": cases.loop_program,
+    "scans": cases.scan_program,
     "accesses": cases.access_program,
     "kernels": cases.kernel_program,
 }
@@ -72,8 +73,7 @@ def report(case, fault, options):
 
     case = shrink(case, fails, options.shrink)
     (fault,) = outcomes([lambda: cases.fault(case, case.expected())])
-    settings = f"threads={case.options.threads}, scatter_drops={case.options.scatter_drops}"
-    text = f"// {' '.join(str(fault).split())}\n// {settings}\n{case.module}"
+    text = f"// {' '.join(str(fault).split())}\n// {case.options}\n{case.module}"
     if options.save:
         options.save.mkdir(parents=True, exist_ok=True)
         (options.save / f"{case.module.name}.hlo").write_text(text)

@@ -13,7 +13,7 @@ from hloom import ops
 from hloom.ir import Module
 from hloom.options import Options
 
-from . import arithmetic, control, dense, indexing, views
+from . import arithmetic, control, dense, indexing, scans, views
 from .exactness import Unsuitable, expected
 from .scope import Program, Scope, T, is_inexact
 
@@ -53,6 +53,12 @@ def loop_program(s):
     return _results(s)
 
 
+def scan_program(s):
+    scans.scan(s)
+    control.grow(s, s.pick(0, 0, 1), control.FLAT)
+    return _results(s)
+
+
 def access_program(s):
     """A gather and a scatter whose indices are arguments, since XLA misreads some constant ones."""
     dims = s.dims(s.pick(0, 1, 2, 2, 2, 3, 3, 4))
@@ -87,7 +93,8 @@ def generate(seed, scale=1, threads=1, build=whole_program, types=TYPES):
         program = Program(rng, np.random.default_rng([seed, attempt]), palette, limit, rng.random() < 0.2)
         s = Scope(program, is_entry=True)
         module = Module(f"seed_{seed}", s.computation("main", s.emit(ops.Tuple(), *build(s))))
-        options = Options(threads, scatter_drops="element" if rng.random() < 0.1 else "window")
+        drops = "element" if rng.random() < 0.1 else "window"
+        options = Options(threads, flush_subnormals=rng.random() < 0.3, scatter_drops=drops)
         case = Case(module, program.arguments, options)
         try:
             if all(
@@ -152,7 +159,8 @@ def _fenced(array, at_end):
 
 def fault(case, wanted):
     """What is wrong with the cpu back end on this case, or None. The second call meets a used arena."""
-    run = hloom.compile(case.module, threads=case.options.threads, scatter_drops=case.options.scatter_drops)
+    names = "threads", "flush_subnormals", "scatter_drops"
+    run = hloom.compile(case.module, **{name: getattr(case.options, name) for name in names})
     first, second = (run(*(_fenced(x, at_end) for x in case.arguments)) for at_end in (True, False))
     if problem := difference(first, wanted):
         return problem

@@ -135,14 +135,14 @@ def _behind_call(s, x):
 
 
 def _in_loop(s, x):
-    first, *others = _loop(s, [x])
+    first, *others = counted_loop(s, [x])
     s.offer(*others)
     return first
 
 
-def _loop(s, xs):
+def counted_loop(s, xs, advance=_next_state, trips=None):
     """The final state of a counted loop over `xs`, and of whatever its body found no other use for."""
-    trips = s.pick(0, 1, 2, 2, 3, 3, 4, 5, *[7, 20] * (s.depth == 0 and s.limit < 10_000))
+    trips = trips or s.pick(0, 1, 2, 2, 3, 3, 4, 5, *[7, 20] * (s.depth == 0 and s.limit < 10_000))
     type, step = s.pick(T.S32, T.S32, T.S32, T.S64, T.U32), s.pick(1, 1, 1, 1, 2, -1)
     first, last = (trips, 0) if step < 0 else (start := s.pick(0, 0, 0, 1), start + step * trips)
     ends = [
@@ -153,7 +153,7 @@ def _loop(s, xs):
     for x in (counter, *state):
         s.program.bounds[x] = max(s.bound(x) * 4, 100)
     body.unused = []
-    following = dict(zip(state, _next_state(body, state)))
+    following = dict(zip(state, advance(body, state)))
     for leftover in [x for x in body.unused if x not in following.values()][-3:]:
         total = body.capture(s.fresh(leftover.shape.type, leftover.shape.dims))
         following[total] = leftover if s.chance(0.2) else _accumulated(body, total, leftover)
@@ -202,7 +202,7 @@ def _state(s):
 
 
 def loop(s):
-    s.offer(*_loop(s, _state(s)))
+    s.offer(*counted_loop(s, _state(s)))
 
 
 def conditional(s):

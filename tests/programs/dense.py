@@ -54,9 +54,9 @@ def normalize(s):
     s.offer(x)
 
 
-def argmax(s):
-    """As JAX writes it."""
-    x, direction, index_type = _real(s), s.pick("GT", "LT"), s.pick(T.S32, T.S32, T.S64, T.U32)
+def argmax(s, x=None):
+    """As JAX writes it, and often beside the maximum itself."""
+    x, direction, index_type = x or _real(s), s.pick("GT", "LT"), s.pick(T.S32, T.S32, T.S64, T.U32)
     short = [dim for dim, size in enumerate(x.shape.dims) if size <= _MOST_FOLDED]
     if not short:
         return
@@ -68,7 +68,11 @@ def argmax(s):
 
     dim, type = s.rng.choice(short), x.shape.type
     op = ops.Reduce((dim,), s.scalar_computation("argmax", [type, index_type] * 2, build))
-    start = s.constant(arithmetic.neutral("maximum" if direction == "GT" else "minimum", type), type)
+    extreme = "maximum" if direction == "GT" else "minimum"
+    start = s.constant(arithmetic.neutral(extreme, type), type)
+    if s.chance(0.5):
+        plain = ops.Reduce((dim,), arithmetic.combiner(s, [extreme], [type]))
+        s.offer(s.emit(plain, x, start, bound=s.bound(x)))
     places = s.emit(ops.Iota(dim), type=index_type, dims=x.shape.dims)
     whole = s.emit(op, x, places, start, s.constant(0, index_type), bound=max(s.bound(x), *x.shape.dims))
     s.offer(s.element(whole, 1), *([s.element(whole, 0)] if s.chance(0.4) else []))

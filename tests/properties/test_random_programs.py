@@ -35,6 +35,11 @@ def test_loops_that_read_and_write_their_state(seed):
     check(*cases.generate(seed, threads=THREADS[seed % 3], build=cases.loop_program))
 
 
+@pytest.mark.parametrize("seed", range(20))
+def test_long_loops_of_small_steps(seed):
+    check(*cases.generate(seed, threads=THREADS[seed % 3], build=cases.scan_program))
+
+
 @pytest.mark.parametrize(
     ("seed", "scale"), [*((n, 1) for n in range(10)), *((n, 100) for n in range(10, 12))]
 )
