@@ -23,9 +23,9 @@ from hloom.cpu.tasks import CLAIM_SLOTS, Pointers, emit_task
 from hloom.cpu.values import ValueEmitter
 from hloom.loops.nodes import Buffer
 from hloom.loops.program import External, Loop, Program, Swap
+from hloom.lower.sizes import STACK_BUFFER_BYTES
 
 FUNCTION_SIZE = 4000
-STACK_BUFFER_BYTES = 256
 _ARENA, _CONSTANTS, _PARALLEL, _POOL, _EXTERNALS, _TIMERS = range(6)
 _ENVIRONMENT = "ptr %arguments, ptr %results, ptr %context"
 _CONTEXT = Value("%context", "ptr")

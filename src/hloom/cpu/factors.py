@@ -18,6 +18,8 @@ LEAST_PRODUCTS = 2048
 FEW_ROWS = 8
 """Up to so many rows do not repay turning the other factor."""
 LEAST_SYMMETRIC = 64
+LEAST_TURNED = 32
+"""With so many rows and columns, a tile repays storing its results one by one."""
 
 
 def _multiply_add(total: Expr, a: Expr, b: Expr) -> Expr:
@@ -58,7 +60,10 @@ def find_product(variables: Variables, nodes: list[Expr]) -> Product | None:
         return None
     left, right = term.args if column in term.args[1].free else term.args[::-1]
     rows = [each for each in variables if each in left.free - right.free]
-    if not rows or column not in right.free - left.free or extent(column) < 4 or term.type.bytes < 4:
+    columns = [each for each in variables if each in right.free - left.free]
+    if not rows or column not in columns or term.type.bytes < 4:
+        return None
+    if extent(column) < 4 and min(extent_of(rows), max(map(extent, columns))) < LEAST_TURNED:
         return None
     if extent_of(variables) * extent_of(whole.data.variables) < LEAST_PRODUCTS:
         return None
@@ -92,13 +97,17 @@ def is_symmetric(product: Product) -> bool:
 def with_long_columns(
     product: Product, variables: Variables, roots: Roots, lanes: int
 ) -> tuple[Product, Variables, Roots]:
-    """Joins the last two dimensions of the right factor, where the last alone would leave lanes idle."""
+    """Joins the last two dimensions of the right factor, where the last alone would leave lanes idle.
+
+    Failing that, a very short one gives way to the longest.
+    """
     outer, column = variables[-2:]
-    if outer in product.left.free or -extent(column) % (2 * lanes) * 8 <= extent(column):
+    if -extent(column) % (2 * lanes) * 8 <= extent(column):
         return product, variables, roots
     around = rewrite(roots, lambda old, new: old.args[0] if old is product.sum else new)
-    if len(merge((outer, column), around)[0]) > 1:
-        return product, variables, roots
+    if outer in product.left.free or len(merge((outer, column), around)[0]) > 1:
+        longest = max((e for e in variables if e in product.right.free - product.left.free), key=extent)
+        return replace(product, column=longest) if extent(column) < 4 else product, variables, roots
     whole = counter("c", extent(outer) * extent(column))
     values = {outer: whole // extent(column), column: whole % extent(column)}
     total, right, *rest = substitute([product.sum, product.right, *roots], values)

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from hloom.cpu import lookups, memory
 from hloom.cpu.code import Value, filled, i64, listed
 from hloom.cpu.records import Window, lane_offsets, load_window
+from hloom.cpu.target import Target
 from hloom.loops.build import minimum
 from hloom.loops.index import linear, stride_in, terms_of
-from hloom.loops.nodes import BOOL, Buffer, Expr
+from hloom.loops.nodes import BOOL, Buffer, Expr, Type
 from hloom.lower.sizes import MOST_SHUFFLED
 
 if TYPE_CHECKING:
@@ -82,14 +84,20 @@ def _in_word(emitter: ValueEmitter, node: Expr, scope: Scope) -> Value | None:
     count, window = WORD_BYTES // buffer.type.bytes, emitter.windows().get(node)
     if not 1 < count <= buffer.size or (window and window.width > count):
         return None
-    phase = terms_of(position)[1] % count
+    phase, entries = terms_of(position)[1] % count, buffer.size // count
     first = minimum(position - phase * (position.lo >= phase), buffer.size - count)
     if emitter.varying.isdisjoint(first.free):
         return None
-    if (buffer, first, "words") not in scope.known:
-        scope.known[buffer, first, "words"] = _words(emitter, buffer, first, scope)
-    words = scope.known[buffer, first, "words"]
-    bits = emitter.widened((position - first) * (8 * buffer.type.bytes), words.lanes, "i32")
+    is_small = not buffer.size % count and entries <= lookups.most_entries(Type.U32, emitter.target)
+    if is_small and not window and emitter(position // count).lanes > 1:
+        table = memory.Place(buffer, emitter.pointer_to(buffer), i64(0))
+        registers, within = _table(table, entries, emitter.top, emitter.target), position % count
+        words = lookups.look_up(code, registers, emitter(position // count))
+    else:
+        if (buffer, first, "words") not in scope.known:
+            scope.known[buffer, first, "words"] = _words(emitter, buffer, first, scope)
+        words, within = scope.known[buffer, first, "words"], position - first
+    bits = emitter.widened(within * (8 * buffer.type.bytes), words.lanes, "i32")
     value = code.resize(code.binary("lshr", words, bits), f"i{8 * buffer.type.bytes}")
     return code.binary("icmp ne", value, 0) if buffer.type is BOOL else value
 
@@ -138,13 +146,20 @@ def _looked_up(emitter: ValueEmitter, node: Expr, scope: Scope) -> Value | None:
     entries, start = moving.hi - moving.lo + 1, position - moving + moving.lo
     if entries > lookups.most_entries(buffer.type, emitter.target):
         return None
-    first, home = memory.Place(buffer, emitter.pointer_to(buffer), emitter(start)), emitter.home(start)
-    if (first, entries, 0) not in home.known:
-        table = lookups.load_table(home.code, first, entries, emitter.target)
-        home.known |= {(first, entries, n): register for n, register in enumerate(table)}
-    count = -(-entries * buffer.type.bytes // emitter.target.vector_bytes)
-    table = [home.known[first, entries, n] for n in range(count)]
+    first = memory.Place(buffer, emitter.pointer_to(buffer), emitter(start))
+    table = _table(first, entries, emitter.home(start), emitter.target)
     return lookups.look_up(scope.code, table, emitter(moving - moving.lo))
+
+
+def _table(first: memory.Place, entries: int, home: Scope, target: Target) -> list[Value]:
+    """Of entries that are at least a word wide."""
+    key = first, entries
+    if first.buffer.type.bytes < WORD_BYTES:
+        first = first._replace(buffer=replace(first.buffer, type=Type.U32))
+    if (key, 0) not in home.known:
+        table = lookups.load_table(home.code, first, entries, target)
+        home.known |= {(key, n): register for n, register in enumerate(table)}
+    return [home.known[key, n] for n in range(-(-entries * first.buffer.type.bytes // target.vector_bytes))]
 
 
 def _each_lane_of(emitter: ValueEmitter, buffer: Buffer, base: Expr, scope: Scope) -> list[Value]:

@@ -63,6 +63,12 @@ def load(code: Code, place: Place, mask: Value | None) -> Value:
         return code.shuffle(
             load(code, forwards, mask and code.shuffle(mask, None, backwards)), None, backwards
         )
+    if 1 < place.stride <= MOST_INTERLEAVED and place.buffer.type.bytes >= 4:  # narrower ones have no masks
+        count, wanted = lanes * place.stride, mask or filled(1, "i1", lanes)
+        picks = [lanes if n % place.stride else n // place.stride for n in range(count)]
+        spread = code.shuffle(wanted, filled(0, "i1", lanes), picks)
+        whole = load(code, place._replace(lanes=count, stride=1), spread)
+        return code.shuffle(whole, None, range(0, count, place.stride))
     if lanes > 1 and place.stride != 1:
         source = place.aligned(place.addresses(code))
         value = code.intrinsic("masked.gather", nothing, source, mask or filled(1, "i1", lanes), nothing)

@@ -14,6 +14,7 @@ from hloom.cpu.packing import Pack
 from hloom.cpu.products import schedule_product
 from hloom.cpu.scans import schedule_scan
 from hloom.cpu.scatters import schedule_scatter
+from hloom.cpu.speculation import speculate
 from hloom.cpu.splitting import parts_to_split, split_fold
 from hloom.cpu.tiny import schedule_tiny
 from hloom.cpu.transposes import schedule_transpose
@@ -61,6 +62,8 @@ def _map(step: Map, machine: Machine, may_split: bool = True) -> list[Nest]:
         variables, roots = regroup(variables, roots)
     else:
         roots = expand_calls(roots, machine.target)
+        if machine.trips > 1 and not folds_in(walk(roots)):
+            roots = speculate(roots)
     nodes = walk(roots)
     if tiny := schedule_tiny(variables, buffers, roots, nodes, machine):
         return [tiny]

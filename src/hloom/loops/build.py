@@ -161,6 +161,20 @@ def contractible(op: str, a: Expr, b: Expr) -> Expr:
     return node(op, a.type, _pair(a, b), "contract") if a.type.is_float else binary(op, a, b)
 
 
+def float_sum(a: Expr, b: Expr) -> Expr:
+    """A contractible a + b. Adding zero only turns -0 into +0, and one addend can do that for the other.
+
+    Gradients add many zeros to a running total on the left, whose next step would wait for each.
+    """
+    zero = const(0, a.type)
+    if a.op == "add" and a.data and zero in (a.args[1], b):
+        total, other = a.args[0], b if a.args[1] is zero else a.args[1]
+        if other is not zero and not (other.op == "add" and other.args[1] is zero):
+            other = contractible("add", other, zero)
+        return contractible("add", total, other)
+    return contractible("add", a, b)
+
+
 def minimum(a: Operand, b: Operand) -> Expr:
     return binary("min", a, b)
 

@@ -11,7 +11,8 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 
 from hloom.loops.nodes import Buffer
-from hloom.loops.program import Control, Copy, Loop, Map, Program, Step, Swap
+from hloom.loops.program import Control, Copy, Loop, Map, Program, Step, Swap, steps_in
+from hloom.lower.sizes import STACK_BUFFER_BYTES
 
 LEAST_SWAPPED_BYTES = 512
 
@@ -23,7 +24,7 @@ def remove_copies(program: Program) -> None:
     liveness.through(program.steps, lasting, record=True)
     groups = {buffer: [buffer] for buffer in liveness.bit}
     members, conflicts = dict(liveness.bit), liveness.conflicts
-    swapped = 0
+    swapped, in_registers = 0, liveness.set_of(_small_state(program.steps))
 
     def can_swap(copy: Copy) -> bool:
         a, b = program.home(copy.inputs[0]), program.home(copy.outputs[0])
@@ -33,7 +34,9 @@ def remove_copies(program: Program) -> None:
     for depth, copy in copies:
         a, b = program.home(copy.inputs[0]), program.home(copy.outputs[0])
         both = members[a] | members[b]
-        if a is b or (a.kind != "temporary" and b.kind != "temporary") or (both & swapped and both & lasting):
+        if a is b or (a.kind != "temporary" and b.kind != "temporary"):
+            continue
+        if both & lasting and both & (swapped | in_registers):
             continue
         if conflicts[a] & members[b] or conflicts[b] & members[a]:
             swapped |= both if depth and can_swap(copy) else 0
@@ -61,6 +64,13 @@ def _copies(steps: Sequence[Step], depth: int) -> Iterable[tuple[int, Copy]]:
         elif isinstance(step, Control):
             for block in step.blocks:
                 yield from _copies(block, depth + isinstance(step, Loop))
+
+
+def _small_state(steps: Sequence[Step]) -> Iterable[Buffer]:
+    """What loops change and LLVM can keep in registers, unless it lives in the caller's memory."""
+    for loop in (step for step in steps_in(steps) if isinstance(step, Loop)):
+        changed = (buffer for step in steps_in([loop]) for buffer in (*step.writes, *step.updates))
+        yield from (buffer for buffer in changed if buffer.bytes <= STACK_BUFFER_BYTES)
 
 
 def _replaced(steps: list[Step], replacements: dict[Step, list[Step]]) -> list[Step]:

@@ -14,6 +14,8 @@ REGISTER_ELEMENTS = 16
 """Arrays up to this size become scalar code."""
 MOST_SHUFFLED = 32
 """So many elements fit a register or two, where any known pattern of reading them is a shuffle."""
+STACK_BUFFER_BYTES = 256
+"""A temporary up to this size goes on the stack, from where LLVM takes it into registers."""
 LEAST_ROW = 6
 REGISTER_WORK = 128
 MOST_SCALAR_CODE = 30_000

@@ -82,7 +82,7 @@ class NativeExecutable(Executable):
     ) -> None:
         super().__init__(signature, read)
         self._loaded, self._options = loaded, options
-        self._externals = [resolve(call, externals) for call in loaded.calls]
+        self._externals = [resolve(call, externals, options.threads) for call in loaded.calls]
         self._external_table = words([word for e in self._externals for word in (e.call, e.state)])
         self._huge_results = words(huge_results(signature.results))
         self._timers = np.zeros((len(loaded.report.kernels) if options.profile else 0, 2), np.int64)

@@ -54,9 +54,9 @@ def register_custom_call(name: str, target: PythonTarget | int | ctypes.c_void_p
         )
 
 
-def resolve(call: ExternalCall, externals: Supplier | None = None) -> External:
+def resolve(call: ExternalCall, externals: Supplier | None = None, threads: int = 1) -> External:
     """The implementation of `call`, or its refusal by name."""
-    if external := (externals and externals(call)) or _known(call):
+    if external := (externals and externals(call)) or _known(call, threads):
         return external
     if not isinstance(call.op, CustomCall):
         raise call_error(call, UnsupportedError, "it can run only on a mesh of devices")
@@ -70,13 +70,13 @@ _SPECIAL = {"cpu_lgamma_ffi": "gammaln", "cpu_digamma_ffi": "psi"}
 """SciPy's names for the functions that JAX leaves as custom calls in HLO."""
 
 
-def _known(call: ExternalCall) -> External | None:
+def _known(call: ExternalCall, threads: int) -> External | None:
     # SciPy takes longer to import than most programs take to compile.
     op = call.op
     if isinstance(op, Fft):
         from hloom.runtime.fft import fft_external
 
-        return fft_external(call, op)
+        return fft_external(call, op, threads)
     if not isinstance(op, CustomCall):
         return None
     if op.custom_call_target in _registered:

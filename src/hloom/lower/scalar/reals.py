@@ -41,7 +41,7 @@ FUNCTIONS: dict[str, Callable[..., Expr]] = {
     "abs": abs,
     "acos": angles.acos,
     "acosh": logarithms.acosh,
-    "add": partial(build.contractible, "add"),
+    "add": build.float_sum,
     "asin": angles.asin,
     "asinh": logarithms.asinh,
     "atan2": angles.atan2,
