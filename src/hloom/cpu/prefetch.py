@@ -116,6 +116,16 @@ def _next_row(load: Expr, vector: Expr | None) -> Expr | None:
     return load.args[0] - picked + picked.lo + vector * step + ahead
 
 
+def _next_trip(load: Expr) -> Expr | None:
+    """If a scalar in memory picks one short row, as a loop's counter does: the same place in a later row."""
+    (position,), terms = load.args, terms_of(load.args[0])[0].items()
+    pitches = [pitch for atom, pitch in terms if not atom.free]
+    if len(pitches) != 1 or any(atom.free and atom.op != "var" for atom, _ in terms):
+        return None
+    row = abs(pitches[0]) * load.type.bytes
+    return position + -(-STREAM_AHEAD // row) * pitches[0] if row < 4 * STREAM_AHEAD else None
+
+
 def _streaming(roots: Roots, order: Variables, vector: Expr | None, large: Callable[[Buffer], bool]) -> Roots:
     nodes = walk(roots)
     folds, hinted = folds_in(nodes), {each.args[0] for each in nodes if each.op == "prefetch"}
@@ -131,8 +141,8 @@ def _streaming(roots: Roots, order: Variables, vector: Expr | None, large: Calla
             inner = [e for fold in reversed(folds) for e in fold.data.variables if e in load.free]
             if _is_stream(load.args[0], (*order, *dict.fromkeys(inner)), load.type.bytes):
                 chosen[load.data, round(terms_of(load.args[0])[1] * load.type.bytes / CACHE_BYTES)] = load
-            elif (sweep := _next_row(load, vector)) is not None:
-                later[load] = sweep
+            elif (hint := _next_row(load, vector)) is not None or (hint := _next_trip(load)) is not None:
+                later[load] = hint
     later |= {load: load.args[0] + STREAM_AHEAD // load.type.bytes for load in chosen.values()}
     if not later:
         return roots
