@@ -95,7 +95,7 @@ def random_indices(s, numbers, dims, given=None):
     type, grid, vector_dim = s.weighted(_INDEX_TYPES), numbers.grid, numbers.vector_dim
     lasts = [dims[dim] - numbers.extents[dim] for dim in numbers.starts]
     shape = (*grid[:vector_dim], len(lasts), *grid[vector_dim:]) if numbers.has_vector_dim else grid
-    if not given and s.chance(0.3):
+    if not given and s.chance(0.35):
         return _computed(s, type, shape, max(lasts, default=0)), False, False
     columns = [index_values(s, type, last, grid) for last in lasts]
     is_sorted = is_unique = False
@@ -116,7 +116,11 @@ def random_indices(s, numbers, dims, given=None):
 def _computed(s, type, dims, last):
     """Indices made from other values; a negative one may count from the end, as in JAX."""
     x = shaped(s, type, dims)
-    if s.chance(0.5):
+    if dims and s.chance(0.4):
+        places = s.emit(ops.Iota(dims.index(max(dims))), type=type, dims=dims)
+        x = s.apply(s.pick("add", "subtract"), places, fitted(s, scalar(s, type), dims))
+        x = s.apply("remainder", x, s.like(x, last + 1)) if s.chance(0.3) else x
+    elif s.chance(0.5):
         x = s.apply("remainder", s.apply("multiply", x, s.like(x, 7)), s.like(x, last + s.pick(1, 1, 3)))
     if s.chance(0.5):
         x = s.apply("select", s.compare("LT", x, s.like(x, 0)), s.apply("add", x, s.like(x, last + 1)), x)

@@ -16,7 +16,10 @@ from hloom.loops.nodes import BOOL, CLOSED, INDEX, Buffer, Expr
 from hloom.loops.spaces import extent
 
 THREADED_CYCLES = 30_000
-"""Less work than this stays on the calling thread."""
+"""Less work than this stays on the calling thread..."""
+THREADED_CYCLES_IN_LOOPS = 12_000
+"""...unless a loop keeps the others awake."""
+LEAST_WAKEFUL_TRIPS = 8
 CACHE_BYTES = 1 << 20
 """What one core keeps close. Rows of larger arrays are prefetched."""
 NEAREST_CACHE_BYTES = 32 << 10
@@ -61,7 +64,8 @@ class Machine:
         return changing is not None and not any(e.op == "load" and changing(e.data) for e in walk([value]))
 
     def shares(self, cycles: float) -> bool:
-        return self.threads > 1 and cycles >= THREADED_CYCLES
+        least = THREADED_CYCLES_IN_LOOPS if self.trips >= LEAST_WAKEFUL_TRIPS else THREADED_CYCLES
+        return self.threads > 1 and cycles >= least
 
 
 def native_lanes(nodes: Sequence[Expr], target: Target) -> int:

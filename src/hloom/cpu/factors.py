@@ -86,6 +86,20 @@ def few_rows(variables: Variables, nodes: list[Expr]) -> Expr | None:
     return next((e for e in variables[-2:] if e in one_sided and extent(e) <= FEW_ROWS), None)
 
 
+def with_small_factor_packed(product: Product, lanes: int) -> Product:
+    """With rows and columns exchanged, where that packs a small factor in place of a large one.
+
+    Packing across the grain takes about half a cycle an element, and the results are then stored singly.
+    """
+    rows, depth, along = extent(product.row), extent_of(product.depth), product.depth[-1]
+    if not is_contiguous(product.right, along) or product.left.free - product.right.free != {product.row}:
+        return product
+    idle_lanes = -rows % lanes / lanes / 2
+    if idle_lanes + 8 * rows / depth >= 0.5 or extent(product.column) < 4 * rows:
+        return product
+    return replace(product, left=product.right, right=product.left, row=product.column, column=product.row)
+
+
 def is_symmetric(product: Product) -> bool:
     """Whether it multiplies a large matrix by its own transpose."""
     row, column = product.row, product.column

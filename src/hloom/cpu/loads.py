@@ -9,6 +9,7 @@ from hloom.cpu import lookups, memory
 from hloom.cpu.code import Value, filled, i64, listed
 from hloom.cpu.records import Window, lane_offsets, load_window
 from hloom.cpu.target import Target
+from hloom.ir import post_order
 from hloom.loops.build import minimum
 from hloom.loops.index import linear, stride_in, terms_of
 from hloom.loops.nodes import BOOL, Buffer, Expr, Type
@@ -18,6 +19,8 @@ if TYPE_CHECKING:
     from hloom.cpu.values import Scope, ValueEmitter
 
 WORD_BYTES = 4
+LEAST_RUN = 64
+_KEEP_PACE = ("add", "assume", "cast", "max", "min")
 
 
 def load(emitter: ValueEmitter, node: Expr, scope: Scope) -> Value:
@@ -43,8 +46,49 @@ def _apart(emitter: ValueEmitter, node: Expr, place: memory.Place, scope: Scope)
     """For lanes that are not neighbours, and all in range."""
     if 1 < place.stride <= memory.MOST_INTERLEAVED:
         return _field(emitter, node, place, scope)
-    found = place.offsets and (_looked_up(emitter, node, scope) or _in_word(emitter, node, scope))
-    return found or _in_window(emitter, node, place, scope)
+    if place.offsets and (found := _looked_up(emitter, node, scope) or _as_a_run(node, place, scope)):
+        return found
+    return (place.offsets and _in_word(emitter, node, scope)) or _in_window(emitter, node, place, scope)
+
+
+def _as_a_run(node: Expr, place: memory.Place, scope: Scope) -> Value | None:
+    """Indices that count up, but for a clamp or a wrap, are mostly consecutive. Each vector finds out."""
+    assert scope.lanes and place.offsets
+    if not _mostly_counts(node.args[0], scope.lanes.variable) or scope.lanes.variable.hi < 2 * place.lanes:
+        return None
+    code, offsets, mask = scope.code, place.offsets, scope.lanes.mask
+    first = code.shuffle(offsets, None, [0])
+    run = code.binary("add", code.splat(first, place.lanes), listed(range(place.lanes), first.element))
+    strays = code.both(mask, code.binary("icmp ne", offsets, run))
+    assert strays
+    plain, gathered = code.nested(), code.nested()
+    start = plain.binary("add", place.start, plain.resize(first, "i64"))
+    values = [
+        memory.load(plain, place._replace(start=start, stride=1, offsets=None), mask),
+        memory.load(gathered, place, mask),
+    ]
+    is_run = code.binary("icmp eq", code.convert("bitcast", strays, f"i{place.lanes}", 1), 0)
+    code.branch(is_run, plain, gathered, likely=True)
+    arms = ", ".join(f"[{value.ref}, %{arm.label}]" for value, arm in zip(values, (plain, gathered)))
+    return code.op(f"phi {values[0].type} {arms}", values[0].element, place.lanes)
+
+
+def _mostly_counts(position: Expr, variable: Expr) -> bool:
+    counting = {variable}
+    for each in post_order([position], lambda each: each.args if variable in each.free else ()):
+        moving = [arg for arg in each.args[each.op == "select" :] if variable in arg.free]
+        if not moving or not counting.issuperset(moving) or each.type.is_float:
+            continue
+        if each.op == "sum":
+            keeps_pace = [terms_of(each)[0][arg] for arg in moving] == [1]
+        elif each.op in ("sub", "rem", "floormod"):
+            period = each.data if each.op == "floormod" else each.args[1].hi
+            keeps_pace = moving == [each.args[0]] and (each.op == "sub" or period >= LEAST_RUN)
+        else:
+            keeps_pace = each.op == "select" or (each.op in _KEEP_PACE and len(moving) == 1)
+        if keeps_pace:
+            counting.add(each)
+    return position in counting
 
 
 def _field(emitter: ValueEmitter, node: Expr, place: memory.Place, scope: Scope) -> Value | None:

@@ -7,7 +7,15 @@ from dataclasses import replace
 
 from hloom.cpu.calls import expand_calls
 from hloom.cpu.costs import Machine
-from hloom.cpu.factors import Product, few_rows, find_product, in_pairs, is_symmetric, with_long_columns
+from hloom.cpu.factors import (
+    Product,
+    few_rows,
+    find_product,
+    in_pairs,
+    is_symmetric,
+    with_long_columns,
+    with_small_factor_packed,
+)
 from hloom.cpu.maps import schedule_map
 from hloom.cpu.nests import stores_of
 from hloom.cpu.packing import Pack
@@ -92,6 +100,7 @@ def _map(step: Map, machine: Machine, may_split: bool = True) -> list[Nest]:
     product = replace(product, upper_half=isinstance(step, _UpperHalf) and is_symmetric(product))
     lanes = machine.target.vector_bytes // product.sum.type.bytes
     product, variables, roots = with_long_columns(product, variables, roots, lanes)
+    product = with_small_factor_packed(product, lanes)
     return _flattened(
         schedule_product(in_pairs(product, machine), variables, buffers, roots, machine), machine
     )

@@ -189,11 +189,22 @@ def buffers_of(item: Item, program: Program) -> list[Buffer]:
 def build_stages(program: Program, machine: Machine) -> list[Item]:
     items = _group(program.steps, program, machine)
     uses = Counter(buffer for item in items_in(items) for buffer in set(buffers_of(item, program)))
-    for stage in items_in(items):
-        if isinstance(stage, Stage):
-            _settle(stage, uses, machine)
-            _fetch_ahead(stage, program)
+
+    def finish(block: list[Item], machine: Machine) -> None:
+        for item in block:
+            if isinstance(item, Stage):
+                _settle(item, uses, machine)
+                _fetch_ahead(item, program)
+            elif isinstance(item, Branching):
+                for inner in item.blocks:
+                    finish(inner, replace(machine, trips=_trips(item.step)))
+
+    finish(items, machine)
     return items
+
+
+def _trips(step: Control) -> int:
+    return (step.most_trips or USUAL_TRIPS) if isinstance(step, Loop) else 1
 
 
 def _group(
@@ -203,9 +214,7 @@ def _group(
     items: list[Item] = []
     for step in steps:
         if isinstance(step, Loop):
-            inside = replace(
-                machine, changing=_written_by(step, program), trips=step.most_trips or USUAL_TRIPS
-            )
+            inside = replace(machine, changing=_written_by(step, program), trips=_trips(step))
             items.append(Branching(step, [_group(block, program, inside, items) for block in step.blocks]))
         elif isinstance(step, Control):
             items.append(

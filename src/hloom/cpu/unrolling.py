@@ -33,9 +33,15 @@ def unroll(roots: Roots, variable: Expr) -> Roots:
 
 
 def unroll_short(variables: Variables, roots: Roots, nodes: list[Expr]) -> tuple[Variables, Roots]:
-    """Writes out short loops that are innermost, or that choose between the pieces of a stack."""
+    """Writes out short loops that are innermost, or that choose a piece of a stack or a field of a record."""
     tested = {
         name for each in nodes if each.op == "lt" and each.args[0].op in ("var", "sum") for name in each.free
+    }
+    positions = [each.args[0] for each in nodes if each.op == "load"]
+    tested |= {
+        name
+        for name in variables
+        if any(stride_in(at, name) == 1 and stride_in(at, variables[-1]) == extent(name) for at in positions)
     }
     size, kept = len(nodes), list(variables)
     for variable in reversed(variables):

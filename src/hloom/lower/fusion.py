@@ -34,6 +34,7 @@ SPARE_DEPTH = 8
 MOST_WEIGHT = 1500
 MOST_USES = 12
 MOST_STACKED = 4
+LEAST_SLAB_BYTES = 4096
 
 _VIEWS = (ops.Broadcast, ops.Reshape, ops.Transpose, ops.Reverse, ops.Slice, ops.GetTupleElement, ops.Iota)
 _POINTWISE = (ops.Elementwise, ops.Compare, ops.Convert, ops.ReducePrecision)
@@ -238,7 +239,7 @@ class _Planner:
             is_target = any(instruction in overwritten(user) for user in self.users[instruction])
             if not is_target or len(uses) > 1:
                 return "read before its source is updated in place"
-        if isinstance(op, _VIEWS):
+        if isinstance(op, _VIEWS) or self._is_stored_slab(instruction):
             return None
         if len(uses) > MOST_USES:
             return f"read in {len(uses)} places"
@@ -255,6 +256,13 @@ class _Planner:
         if self.cost[instruction] * (times - 1) > budget:
             return f"would be computed {times:.3g} times"
         return None
+
+    def _is_stored_slab(self, instruction: Instruction) -> bool:
+        """Whether it lies in memory as its copy would, as one layer of a stack of weights does."""
+        if not isinstance(instruction.op, ops.DynamicSlice) or instruction.shape.bytes < LEAST_SLAB_BYTES:
+            return False
+        whole = instruction.operands[0]
+        return not self._is_fusible(whole) and whole.shape.dims[1:] == instruction.shape.dims[1:]
 
     def _needs_own_loop(self, instruction: Instruction, uses: dict[Use, float]) -> bool:
         """A long fold joins only a kernel that would loop over it just as its own would."""
