@@ -10,6 +10,8 @@ from hloom.cpu.target import host
 from hloom.options import Options
 from hloom.runtime.compile import optimized
 
+rng = np.random.default_rng(0)
+
 
 def module_of(function, *arguments):
     return hloom.parse(jax.jit(function, keep_unused=True).lower(*arguments).as_text())
@@ -45,3 +47,12 @@ def agrees(function, *arguments, threads=2, tolerance=1e-4):
     for first, again in zip(results, executable(*arguments)):
         assert first.tobytes() == again.tobytes()
     return executable
+
+
+def floats(*shape):
+    return rng.standard_normal(shape, dtype=np.float32)
+
+
+def ids(bound, *shape):
+    """A few are out of range."""
+    return rng.integers(-2, bound + 2, shape, dtype=np.int32)

@@ -4,14 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import partial
 
-from hloom.cpu.costs import Machine
-from hloom.cpu.shortcuts import shortcut_for
-from hloom.loops.build import bitcast, contractible, select
-from hloom.loops.functions import Function, extent_of, rewrite, shortcut, substitute, walk
+from hloom.loops.build import contractible
+from hloom.loops.functions import extent_of, rewrite, substitute, walk
 from hloom.loops.index import stride_in
-from hloom.loops.nodes import Expr, Type, counter
+from hloom.loops.nodes import Expr, counter
 from hloom.loops.spaces import Roots, Variables, extent, folds_in, merge
 
 LEAST_PRODUCTS = 2048
@@ -22,7 +19,7 @@ LEAST_TURNED = 32
 """With so many rows and columns, a tile repays storing its results one by one."""
 
 
-def _multiply_add(total: Expr, a: Expr, b: Expr) -> Expr:
+def multiply_add(total: Expr, a: Expr, b: Expr) -> Expr:
     return contractible("add", total, contractible("mul", a, b))
 
 
@@ -36,7 +33,7 @@ class Product:
     row: Expr
     column: Expr
     depth: Variables
-    multiply_add: Callable[[Expr, Expr, Expr], Expr] = _multiply_add
+    multiply_add: Callable[[Expr, Expr, Expr], Expr] = multiply_add
     upper_half: bool = False
     """Whether the sums below the diagonal may be left out."""
 
@@ -126,57 +123,3 @@ def with_long_columns(
     values = {outer: whole // extent(column), column: whole % extent(column)}
     total, right, *rest = substitute([product.sum, product.right, *roots], values)
     return replace(product, sum=total, right=right, column=whole), (*variables[:-2], whole), tuple(rest)
-
-
-_HIGH_HALF = 0xFFFF0000
-_PAIR_SUM = Function.of(
-    [Type.I32] * 2, lambda a, b: [(a << 16 >> 16) * (b << 16 >> 16) + (a >> 16) * (b >> 16)]
-)
-
-
-def _add_halves(total: Expr, a: Expr, b: Expr) -> list[Expr]:
-    for halves in (a & _HIGH_HALF, b & _HIGH_HALF), (a << 16, b << 16):
-        total = _multiply_add(total, *(bitcast(each, Type.F32) for each in halves))
-    return [total]
-
-
-_ADD_HALVES = Function.of([Type.F32, Type.U32, Type.U32], _add_halves)
-
-
-def _is_bf16(value: Expr) -> bool:
-    """Whether the low half of its 32 bits is known to be zero."""
-    known: set[Expr] = set()
-    for each in walk([value]):
-        if (
-            (each.op in ("bitcast", "select") and known.issuperset(each.args[-2:]))
-            or (each.op == "and" and not known.isdisjoint(each.args))
-            or (each.op == "shl" and each.args[1].lo >= 16)
-            or (each.op == "const" and not each.data & 0xFFFF)
-        ):
-            known.add(each)
-    return value in known
-
-
-def in_pairs(product: Product, machine: Machine) -> Product:
-    """Numbers of up to 16 bits go two to a lane, where one instruction multiplies and adds both."""
-    factors, target = (product.left, product.right), machine.target
-    if extent(product.depth[-1]) < 16:
-        return product
-    narrow = all(e.type is Type.I32 and Type.I16.lo <= e.lo and e.hi <= Type.I16.hi for e in factors)
-    if narrow and shortcut_for("pair_sum", target):
-        return _paired(product, factors, lambda total, a, b: total + shortcut("pair_sum", _PAIR_SUM, a, b))
-    halves = all(e.type is Type.F32 and _is_bf16(e) for e in factors)
-    if halves and machine.flushes_subnormals and shortcut_for("add_halves", target):  # which always flushes
-        bits = tuple(bitcast(each, Type.U32) >> 16 for each in factors)
-        return _paired(product, bits, partial(shortcut, "add_halves", _ADD_HALVES))
-    return product
-
-
-def _paired(product: Product, factors: Roots, multiply_add: Callable[[Expr, Expr, Expr], Expr]) -> Product:
-    *outer, last = product.depth
-    step = counter("k", -(-extent(last) // 2))
-    lows, highs = (substitute(factors, {last: 2 * step + n}) for n in (0, 1))
-    left, right = (
-        low & 0xFFFF | select(2 * step + 1 < extent(last), high, 0) << 16 for low, high in zip(lows, highs)
-    )
-    return replace(product, left=left, right=right, depth=(*outer, step), multiply_add=multiply_add)

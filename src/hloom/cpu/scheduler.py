@@ -11,12 +11,12 @@ from hloom.cpu.factors import (
     Product,
     few_rows,
     find_product,
-    in_pairs,
     is_symmetric,
     with_long_columns,
     with_small_factor_packed,
 )
 from hloom.cpu.maps import schedule_map
+from hloom.cpu.narrow_products import narrowed
 from hloom.cpu.nests import stores_of
 from hloom.cpu.packing import Pack
 from hloom.cpu.products import schedule_product
@@ -101,9 +101,8 @@ def _map(step: Map, machine: Machine, may_split: bool = True) -> list[Nest]:
     lanes = machine.target.vector_bytes // product.sum.type.bytes
     product, variables, roots = with_long_columns(product, variables, roots, lanes)
     product = with_small_factor_packed(product, lanes)
-    return _flattened(
-        schedule_product(in_pairs(product, machine), variables, buffers, roots, machine), machine
-    )
+    sums, product, roots = narrowed(product, variables, roots, machine)
+    return _flattened([*sums, *schedule_product(product, variables, buffers, roots, machine)], machine)
 
 
 class _UpperHalf(Map):

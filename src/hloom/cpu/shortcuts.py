@@ -80,7 +80,16 @@ def _add_halves(code: Code, type: Type, args: Sequence[Value]) -> Value:
     return code.intrinsic("x86.avx512bf16.dpbf16ps.512", total, total, *halves)
 
 
+def _add_bytes(code: Code, type: Type, args: Sequence[Value]) -> Value:
+    """For one whole register."""
+    total, *words = args
+    parts = (code.convert("bitcast", each, "i8", 4 * each.lanes) for each in words)
+    return code.intrinsic(f"x86.avx512.vpdpbusd.{32 * total.lanes}", total, total, *parts)
+
+
 def shortcut_for(name: str, target: Target) -> Shortcut | None:
+    if name == "add_bytes":
+        return _add_bytes if {"avx512vnni", "avxvnni"}.intersection(target.features) else None
     if name == "add_halves":  # Intel's is no faster than two multiply-adds
         return _add_halves if "avx512bf16" in target.features and target.cpu.startswith("znver") else None
     if name == "pair_sum":

@@ -1,0 +1,54 @@
+"""Each way of loading lanes that are not neighbours, for this processor and for AVX2."""
+
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from compiled import agrees, floats, ids, rng
+from jax import lax
+
+from hloom.cpu.target import Target
+
+
+@pytest.fixture(autouse=True, params=["native", "avx2", "slow gathers"])
+def processor(request, monkeypatch, tmp_path):
+    monkeypatch.setenv("HLOOM_CACHE_DIR", str(tmp_path))
+    if request.param != "native":
+        request.getfixturevalue("avx2")
+    monkeypatch.setattr(Target, "has_slow_gathers", request.param == "slow gathers")
+
+
+def numbers(dtype, *shape):
+    return rng.integers(0, 2 if dtype is np.bool_ else 120, shape).astype(dtype)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.int16, np.uint8, np.bool_])
+def test_lookups_in_tables_of_every_size(dtype):
+    tables = [numbers(dtype, size) for size in (3, 24, 37, 200, 256, 1001)]
+    agrees(lambda at, *tables: [table[at % (len(table) + 2)] for table in tables], ids(5000, 1003), *tables)
+
+
+@pytest.mark.parametrize("dtype", [np.uint8, jnp.bfloat16])
+def test_short_rows_of_narrow_elements(dtype):
+    tables = [numbers(dtype, 301, width) for width in (2, 3, 4)]
+    agrees(lambda at, *tables: [table[at] for table in tables], ids(301, 1003), *tables)
+
+
+@pytest.mark.parametrize("shift", [-1100, -37, 0, 500])
+def test_indices_that_count_up_between_wraps_and_clamps(shift):
+    def shifted(x, by):
+        at = jnp.arange(1003) + by
+        return x[at], x[at % 700], x[jnp.clip(at, 5, 900)], x[jnp.where(at % 40 < 39, at, at + 2)]
+
+    agrees(shifted, floats(1000), np.int32(shift))
+
+
+def test_strided_windows_with_padding():
+    agrees(lambda x: lax.reduce_window(x, 0.0, lax.add, (3, 3), (2, 3), "SAME"), floats(38, 118))
+
+
+def test_channels_become_planes():
+    agrees(lambda x: x.transpose(2, 0, 1) / 255, numbers(np.uint8, 31, 45, 3))
+
+
+def test_gathers_within_the_rows_of_a_large_array():
+    agrees(lambda x, at: jnp.take_along_axis(x, at, 1), floats(1500, 400), ids(400, 1500, 130))

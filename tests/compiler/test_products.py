@@ -1,0 +1,108 @@
+"""Matrix products and convolutions reach the register tile, and give the oracle's results."""
+
+import itertools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from compiled import agrees, floats, module_of, rng, schedules, text_of
+from jax import lax
+
+import hloom
+
+PRODUCTS = {
+    "plain": ("mk,kn->mn", (67, 130), (130, 201)),
+    "left transposed": ("km,kn->mn", (130, 67), (130, 201)),
+    "right transposed": ("mk,nk->mn", (67, 130), (201, 130)),
+    "result transposed": ("mk,kn->nm", (67, 130), (130, 21)),
+    "batched": ("bhmk,bhnk->bhmn", (3, 2, 35, 17), (3, 2, 50, 17)),
+    "skinny": ("mk,kn->mn", (1001, 40), (40, 5)),
+    "short columns": ("aibj,jcid->abcd", (5, 7, 9, 6), (6, 11, 7, 10)),
+    "overlapping columns": ("bmk,bkn->bmn", (7, 20, 33), (7, 33, 71)),
+    "three channels": ("hk,kwc->hwc", (67, 40), (40, 50, 3)),
+    "three channels, apart": ("hk,wkc->whc", (67, 40), (50, 40, 3)),
+    "small factor packed": ("mk,nk->mn", (13, 700), (201, 700)),
+    "long": ("km,kn->mn", (9001, 13), (9001, 18)),
+}
+
+
+@pytest.mark.parametrize("name", PRODUCTS)
+def test_products_with_an_epilogue(name):
+    formula, left, right = PRODUCTS[name]
+    executable = agrees(
+        lambda a, b: jnp.abs(jnp.einsum(formula, a, b)) + 1, floats(*left), floats(*right), threads=3
+    )
+    assert "in registers" in schedules(executable)
+
+
+@pytest.mark.parametrize("layout", [("NHWC", "HWIO", "NHWC"), ("NCHW", "OIHW", "NCHW")])
+def test_convolutions_and_their_gradients(layout):
+    def loss(x, w):
+        return (lax.conv_general_dilated(x, w, (2, 1), "SAME", dimension_numbers=layout) ** 2).sum()
+
+    sizes = {"N": 3, "H": 13, "W": 18, "C": 9}, {"H": 3, "W": 2, "I": 9, "O": 20}
+    arguments = [floats(*(size[letter] for letter in order)) for size, order in zip(sizes, layout)]
+    assert "in registers" in schedules(agrees(jax.grad(loss, (0, 1)), *arguments))
+
+
+@pytest.mark.parametrize("formula", ["ki,kj->ij", "ik,jk->ij"])
+@pytest.mark.parametrize("depth", [70, 9001])
+def test_half_of_a_symmetric_product_is_computed(formula, depth):
+    x = floats(depth, 83) if formula[0] == "k" else floats(83, depth)
+    executable = agrees(lambda x: jnp.einsum(formula, x, x) + jnp.arange(83), x, threads=3)
+    assert "upper half" in schedules(executable)
+
+
+@pytest.mark.parametrize("depth", [64, 77])
+@pytest.mark.parametrize("dtype", [np.int8, np.uint8, np.int16])
+def test_products_of_narrow_integers(dtype, depth):
+    limits = np.iinfo(dtype)
+    a, b = (rng.integers(limits.min, limits.max, s, dtype, True) for s in ((30, depth), (depth, 50)))
+    a[0], b[:, 0] = limits.min, limits.min
+    executable = agrees(lambda a, b: jnp.matmul(a, b, preferred_element_type=jnp.int32), a, b)
+    np.testing.assert_array_equal(executable(a, b)[0], a.astype(np.int32) @ b.astype(np.int32))
+
+
+@pytest.mark.parametrize("rows", [2, 5, 8])
+def test_a_few_rows_meet_a_transposed_matrix_where_it_lies(rows):
+    executable = agrees(lambda x, w: jnp.tanh(x @ w.T / 20), floats(rows, 301), floats(203, 301))
+    assert executable.temporary_bytes < 10_000
+
+
+@pytest.mark.parametrize("padding", ["SAME", "VALID"])
+@pytest.mark.parametrize(("taps", "strides"), [(3, (2, 2)), (4, (2, 3))])
+def test_a_transposed_convolution_runs_by_phases_and_keeps_its_nans(taps, strides, padding):
+    x, kernel = floats(4, 15, 13, 16), floats(taps, taps, 16, 16)
+    x[0, 5, 5, 0] = kernel[0, 1, 2, 3] = np.inf
+    module = module_of(lambda x, w: lax.conv_transpose(x, w, strides, padding), x, kernel)
+    (wanted,) = hloom.compile(module, backend="reference")(x, kernel)
+    np.testing.assert_allclose(hloom.compile(module)(x, kernel)[0], wanted, atol=1e-3)
+    assert text_of(module, "loops").count("in registers") >= strides[0] * strides[1]
+
+
+@pytest.mark.parametrize("rows", [7, 50])
+@pytest.mark.parametrize(("left", "right"), itertools.product([np.int8, np.uint8], repeat=2))
+def test_products_of_bytes_of_either_sign(left, right, rows):
+    a, b = (rng.integers(0, 256, shape).astype(t) for shape, t in (((rows, 71), left), ((71, 90), right)))
+    a[0], b[:, 0], a[1], b[:, 1] = (
+        np.iinfo(left).min,
+        np.iinfo(right).min,
+        np.iinfo(left).max,
+        np.iinfo(right).max,
+    )
+    executable = agrees(lambda a, b: a.astype(jnp.int32) @ b.astype(jnp.int32) - a[:, :1], a, b)
+    assert "in registers" in schedules(executable)
+
+
+@pytest.mark.parametrize("depth", [64, 77])
+@pytest.mark.parametrize("flush", [False, True])
+def test_products_of_bf16_keep_infinities_and_unflushed_subnormals(flush, depth):
+    a, b = (np.round(floats(*shape) * 3).astype(jnp.bfloat16) for shape in ((30, depth), (depth, 50)))
+    a[0], a[1, -1], b[:, 0] = 2.0**-130, np.inf, 2.0**100
+    module = module_of(lambda a, b: jnp.matmul(a, b, preferred_element_type=jnp.float32), a, b)
+    (product,) = hloom.compile(module, flush_subnormals=flush)(a, b)
+    left = a.astype(np.float64)
+    left[0] *= not flush
+    with np.errstate(invalid="ignore"):
+        np.testing.assert_array_equal(product, (left[:, :, None] * b.astype(np.float64)).sum(1))
