@@ -30,6 +30,8 @@ def pieces(roots: Roots, vector: Expr, lanes: int) -> list[tuple[Expr, Roots]]:
     cuts = sorted({0, size} | _thresholds(nodes, vector))
     start, stop = max(pairwise(cuts), key=lambda span: span[1] - span[0])
     start, stop = start + -start % lanes, stop - stop % lanes
+    if size - stop == 1:  # a variable with one value would fold out of its positions
+        stop -= lanes
     if len(cuts) == 2 or len(nodes) > MOST_NODES or stop - start < max(LEAST_VECTORS * lanes, size // 2):
         return [(vector, roots)]
     names = [variable(vector.data, INDEX, (a, b - 1)) for a, b in pairwise((0, start, stop, size)) if a < b]
