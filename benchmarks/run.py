@@ -7,6 +7,7 @@ an empty disk cache.
 import argparse
 import importlib.util
 import os
+import signal
 import sys
 import tempfile
 from pathlib import Path
@@ -121,6 +122,7 @@ def run(options, target):
 
 
 if __name__ == "__main__":
+    signal.signal(signal.SIGPIPE, signal.SIG_DFL)
     with tempfile.TemporaryDirectory() as folder:
         os.environ["HLOOM_CACHE_DIR"] = folder
         sys.exit(main())

@@ -2,6 +2,7 @@
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from workloads.registry import normal, workload
@@ -87,3 +88,22 @@ def transposes(rng, k):
         return matrix.T, images.transpose(0, 3, 1, 2)
 
     return both, (normal(rng, int(1500 * k), 1300), normal(rng, max(1, int(16 * k)), 56, 56, 24))
+
+
+@workload(FAMILY)
+def cubic_resize(rng, k):
+    return (lambda x: jax.image.resize(x, (int(384 * k), 384, 3), "cubic")), (normal(rng, 256, 256, 3),)
+
+
+@workload(FAMILY)
+def bytes_to_planes(rng, k):
+    images = rng.integers(0, 256, (max(int(8 * k), 1), 224, 224, 3), dtype=np.uint8)
+    return (lambda x: x.transpose(0, 3, 1, 2) / 255), (images,)
+
+
+@workload(FAMILY)
+def fourier_convolution(rng, k):
+    def convolve(x, taps):
+        return jnp.fft.irfft(jnp.fft.rfft(x) * jnp.fft.rfft(taps))
+
+    return convolve, (normal(rng, int(128 * k), 4096), normal(rng, 4096))

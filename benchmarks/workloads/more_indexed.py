@@ -134,3 +134,26 @@ def factorization_gradient(rng, k):
     n, ratings = int(10_000 * k), int(100_000 * k)
     pairs = indices(rng, n, ratings), skewed(rng, n, ratings)
     return jax.grad(loss, (0, 1)), (normal(rng, n, 24), normal(rng, n, 24), *pairs, normal(rng, ratings))
+
+
+@workload(FAMILY)
+def byte_lookup(rng, k):
+    image = rng.integers(0, 256, (int(2048 * k), 1024), dtype=np.uint8)
+    return (lambda curve, x: curve[x]), (rng.integers(0, 256, 256, dtype=np.uint8), image)
+
+
+@workload(FAMILY)
+def frames_at_offsets(rng, k):
+    def frames(signal, starts):
+        return signal[starts[:, None] + jnp.arange(400)] * jnp.hanning(400)
+
+    return frames, (normal(rng, 200_000), indices(rng, 199_000, int(3000 * k)))
+
+
+@workload(FAMILY)
+def sorted_without_saying_so(rng, k):
+    n = int(2_000_000 * k)
+    return (lambda x, ids: jax.ops.segment_sum(x, ids, 3000)), (
+        normal(rng, n),
+        np.sort(indices(rng, 3000, n)),
+    )

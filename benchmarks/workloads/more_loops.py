@@ -123,3 +123,38 @@ def random_walk(rng, k):
         return lax.scan(step, jnp.zeros(3), jax.random.split(key, int(5000 * k)))[1]
 
     return walk, (rng.integers(0, 2**32, 2, dtype=np.uint32),)
+
+
+@workload(FAMILY)
+def union_find(rng, k):
+    def components(edges):
+        def root(parent, node):
+            return lax.while_loop(lambda i: parent[i] != i, lambda i: parent[i], node)
+
+        def join(parent, edge):
+            a, b = root(parent, edge[0]), root(parent, edge[1])
+            return parent.at[jnp.maximum(a, b)].set(jnp.minimum(a, b)), None
+
+        return lax.scan(join, jnp.arange(nodes), edges)[0]
+
+    nodes = int(20_000 * k)
+    return components, (indices(rng, nodes, nodes * 3 // 4, 2),)
+
+
+@workload(FAMILY)
+def volatility_gradient(rng, k):
+    def loss(p, returns):
+        def step(variance, y):
+            return p[0] + p[1] * y * y + p[2] * variance, jnp.log(variance) + y * y / variance
+
+        return lax.scan(step, 1.0, returns)[1].sum()
+
+    return jax.grad(loss), (np.float32([0.1, 0.1, 0.8]), normal(rng, int(50_000 * k)))
+
+
+@workload(FAMILY)
+def stacked_layers(rng, k):
+    def run(weights, x):
+        return lax.scan(lambda x, w: (x + jnp.tanh(x @ w), None), x, weights)[0]
+
+    return run, (normal(rng, 24, 128, 128, scale=0.02), normal(rng, max(int(32 * k), 1), 128))

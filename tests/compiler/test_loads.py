@@ -1,9 +1,10 @@
 """Each way of loading lanes that are not neighbours, for this processor and for AVX2."""
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from compiled import agrees, floats, ids, rng
+from compiled import agrees, floats, ids, module_of, rng, text_of
 from jax import lax
 
 from hloom.cpu.target import Target
@@ -40,6 +41,20 @@ def test_indices_that_count_up_between_wraps_and_clamps(shift):
         return x[at], x[at % 700], x[jnp.clip(at, 5, 900)], x[jnp.where(at % 40 < 39, at, at + 2)]
 
     agrees(shifted, floats(1000), np.int32(shift))
+
+
+@pytest.mark.parametrize("mode", ["constant", "nearest"])
+def test_interpolation_loads_neighbours_together(mode):
+    def warp(image, at):
+        return jax.scipy.ndimage.map_coordinates(image, list(at), 1, mode)
+
+    arguments = floats(30, 41), rng.uniform(-3, 44, (2, 1003)).astype(np.float32)
+    agrees(warp, *arguments)
+    assert "rarely" in text_of(module_of(warp, *arguments), "loops")
+
+
+def test_the_neighbour_of_the_last_element_may_be_the_first():
+    agrees(lambda x, at: (x[at + 1] - x[at], x[at - 1] * x[at]), floats(300), ids(300, 5003))
 
 
 def test_strided_windows_with_padding():

@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from compiled import agrees, floats, ids, module_of, rng, schedules
+from compiled import agrees, floats, ids, module_of, rng, schedules, text_of
 from jax import lax
 
 import hloom
@@ -48,6 +48,14 @@ def test_scatters(name, threads):
     function, arguments, schedule = SCATTERS[name]
     executable = agrees(function, *arguments, threads=threads)
     assert (schedule if threads > 1 else "one thread") in schedules(executable)
+
+
+@pytest.mark.parametrize("reduce", [jax.ops.segment_sum, jax.ops.segment_min])
+def test_runs_of_equal_indices_need_no_flag(reduce):
+    at = np.repeat(ids(3, 30_000), rng.integers(1, 12, 30_000))
+    arguments = ids(100, len(at)), at
+    agrees(segments(3, reduce), *arguments, threads=3)
+    assert "shifted" in text_of(module_of(segments(3, reduce), *arguments), "loops")
 
 
 def test_the_last_overwrite_wins_on_several_threads():

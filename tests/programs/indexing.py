@@ -231,6 +231,23 @@ def read(s, x=None):
     s.offer(gather(s, x) if s.chance(0.6) else dynamic_slice(s, x))
 
 
+def neighbours(s):
+    """Elements at `i` and next to it, as interpolation reads them."""
+    x = s.value(lambda x: x.shape.rank in (1, 2) and x.shape.size, s.pick(1, 2))
+    (*rows, size), count, every = x.shape.dims, s.dims(1)[0], tuple(range(x.shape.rank))
+    *above, at = (s.given(index_values(s, T.S32, n - 1, (count, 1))) for n in (*rows, size))
+    total = None
+    for offset in s.pick((0, 1), (-1, 0), (-1, 0, 1, 2)):
+        near = s.apply("add", at, s.like(at, offset))
+        if s.chance(0.5):
+            wrapped = s.apply("add", near, s.like(at, size))
+            near = s.apply("select", s.compare("LT", near, s.like(at, 0)), wrapped, near)
+        op = ops.Gather((), every, every, 1, (1,) * len(every))
+        new = s.emit(op, x, s.emit(ops.Concatenate(1), *above, near), bound=s.bound(x))
+        total = arithmetic.binary(s, total, new) if total else new
+    s.offer(total)
+
+
 def write(s):
     x = s.array()
     if s.chance(0.3):

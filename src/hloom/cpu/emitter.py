@@ -91,7 +91,11 @@ class _Emitter(ValueEmitter):
                         condition = self(statement.condition)
                         scope.code.repeat(head.code, condition, self._nested(statement.body, head))
                     case If():
-                        condition, body = self(statement.condition), self._nested(statement.body, scope)
+                        condition, emit = (
+                            self(statement.condition),
+                            self._apart if statement.apart else self._nested,
+                        )
+                        body = emit(statement.body, scope)
                         otherwise = self._nested(statement.otherwise, scope) if statement.otherwise else None
                         scope.code.branch(condition, body, otherwise)
                     case EachLane():
@@ -106,6 +110,15 @@ class _Emitter(ValueEmitter):
 
     def _nested(self, block: Block, scope: Scope) -> Code:
         return self.block(block, scope.within(scope.code.nested()))
+
+    def _apart(self, block: Block, scope: Scope) -> Code:
+        if scope.lanes is None:
+            return self._nested(block, scope)
+        name, inner = scope.lanes.variable, scope.within(scope.code.nested())
+        self.bind(name, scope.known[name], inner)
+        code = self.block(block, inner)
+        self.bind(name, scope.known[name], scope)
+        return code
 
     def _as_bound(self, name: Expr, value: Value, code: Code) -> Value:
         return code.resize(value, "i64") if name.type is INDEX and value.lanes == 1 else value

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from hloom.cpu.costs import BYTES_A_CYCLE, CACHE_BYTES, Estimate, Machine, native_lanes, power_of_two
 from hloom.cpu.edges import pieces
+from hloom.cpu.neighbours import with_neighbours_paired
 from hloom.cpu.nests import is_balanced, loops, share, stores_of
 from hloom.cpu.packing import Pack, pack_loads
 from hloom.cpu.prefetch import prefetch_rows
@@ -110,6 +111,11 @@ def schedule_map(
     variables, unrolled = unroll_short(variables, roots, nodes)
     if unrolled is not roots:
         roots, nodes = unrolled, walk(unrolled)
+    if (
+        variables
+        and (paired := with_neighbours_paired(roots, nodes, variables[-1], machine.target)) is not roots
+    ):
+        roots, nodes = paired, walk(paired)
     choice = _choose(variables, roots, nodes, machine)
     if variables and (flat := without_row_folds(roots, nodes, variables[-1])):
         choice = min(choice, _choose(variables, flat, walk(flat), machine), key=lambda each: each.cycles)

@@ -14,7 +14,7 @@ from hloom.cpu.costs import (
 from hloom.cpu.nests import is_balanced, loops
 from hloom.cpu.prefetch import prefetch_rows, unchecked
 from hloom.cpu.segments import schedule_segments
-from hloom.cpu.updates import Scatter, arrange
+from hloom.cpu.updates import LEAST_RUN, Scatter, arrange
 from hloom.loops.build import assume, cast, minimum, select
 from hloom.loops.functions import Folding, extent_of, fold, substitute, walk
 from hloom.loops.nodes import INDEX, Buffer, Expr, Type, counter, integer, variable
@@ -35,8 +35,6 @@ from hloom.loops.statements import (
 )
 
 UPDATE_CYCLES = 2.5
-LEAST_RUN = 4
-"""Sorted updates are combined in vectors if an element gets this many on average."""
 CHUNK = 1024
 """An owner picks its updates from so many at a time."""
 

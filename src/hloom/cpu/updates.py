@@ -18,10 +18,10 @@ from hloom.cpu.nests import loops
 from hloom.cpu.prefetch import prefetch_rows, unchecked
 from hloom.cpu.unrolling import UNROLLED, unroll
 from hloom.ir import post_order
-from hloom.loops.build import cast, select, shifted
-from hloom.loops.functions import Combiner, rewrite, substitute, walk
+from hloom.loops.build import cast, const, last_lane, select, shifted
+from hloom.loops.functions import Combiner, extent_of, rewrite, substitute, walk
 from hloom.loops.index import stride_in
-from hloom.loops.nodes import INDEX, Buffer, Expr, Type, integer, variable
+from hloom.loops.nodes import BOOL, INDEX, Buffer, Expr, Type, integer, variable
 from hloom.loops.program import Accumulate, Update
 from hloom.loops.spaces import Roots, Variables, extent, merge
 from hloom.loops.statements import (
@@ -36,6 +36,11 @@ from hloom.loops.statements import (
     Statement,
     Store,
 )
+
+LEAST_RUN = 4
+"""So many updates in a row to one element are better combined in the vector."""
+LEAST_WATCHED = 100_000
+_NOWHERE = integer(-1, Type.I32)
 
 
 @dataclass(frozen=True)
@@ -123,23 +128,37 @@ class Scatter:
             self, changes=tuple(replace(c, condition=new) for c, new in zip(self.changes, conditions))
         )
 
+    def _place(self) -> Expr | None:
+        """If lanes that update one element can be combined first: that element, or -1."""
+        (change, *others), vector = self.changes, self.vector
+        if others or not self.combiner.identity or vector is None or self.buffers[0].size >= 1 << 31:
+            return None
+        place = select(change.condition, cast(change.position, Type.I32), _NOWHERE)
+        return place if all(vector in each.free for each in (place, *change.values)) else None
+
     def with_runs_combined(self) -> Scatter:
         """Combines neighbouring lanes that update one element, which would wait for each other."""
-        (change, *others), identity = self.changes, self.combiner.identity
-        if others or not identity or self.vector is None or self.buffers[0].size >= 1 << 31:
+        place, change = self._place(), self.changes[0]
+        if place is None:
             return self
-        nowhere, values = integer(-1, Type.I32), change.values
-        place = select(change.condition, cast(change.position, Type.I32), nowhere)
-        if not all(self.vector in each.free for each in (place, *values)):
-            return self
+        values, same = change.values, shifted(place, 1, _NOWHERE).eq(place)
         for distance in (1 << n for n in range(self.lanes.bit_length() - 1)):
-            earlier = (shifted(value, distance, zero) for value, zero in zip(values, identity))
-            same = shifted(place, distance, nowhere).eq(place)
+            earlier = (shifted(x, distance, zero) for x, zero in zip(values, self.combiner.identity or ()))
             values = tuple(
                 select(same, new, old) for new, old in zip(self.combiner.function(*earlier, *values), values)
             )
-        is_last = change.condition & shifted(place, -1, nowhere).ne(place)
+            same &= shifted(same, distance, const(0, BOOL))
+        is_last = change.condition & shifted(place, -1, _NOWHERE).ne(place)
         return replace(self, changes=(Update(change.position, values, is_last),))
+
+    def _watching_for_runs(self, plain: Block) -> Block:
+        """Indices are often sorted without saying so. Each vector goes by a sample of its lanes."""
+        place, count = self._place(), extent_of(self.outer)
+        if place is None or self.lanes < 4 * LEAST_RUN or count < LEAST_WATCHED:
+            return plain
+        pairs = (shifted(place, n, _NOWHERE).eq(place) for n in range(1, LEAST_RUN))
+        is_run = last_lane(reduce(operator.and_, pairs))
+        return [If(is_run, self.with_runs_combined().updates(), plain, apart=True)]
 
     def prefetched(self) -> tuple[Scatter, list[Statement]]:
         if self.row is None or not self.outer:
@@ -155,7 +174,9 @@ class Scatter:
 
     def nest(self, unit: Expr | None, cycles: float, threads: str) -> Nest:
         scatter, hints = self.prefetched()
-        body = loops(self.outer, scatter.updates(hints), unit, self.vector, self.lanes)
+        body = loops(
+            self.outer, scatter._watching_for_runs(scatter.updates(hints)), unit, self.vector, self.lanes
+        )
         units, align = 1 if unit is None else extent(unit), self.lanes if unit is self.vector else 1
         return Nest(body, units, int(cycles), align, self.describe(threads), unit)
 

@@ -69,6 +69,8 @@ class If:
     condition: Expr
     body: Block
     otherwise: Block = ()
+    apart: bool = False
+    """In a vector loop: whether the body computes its vectors itself, so that they cost nothing otherwise."""
 
 
 @dataclass(frozen=True, eq=False)

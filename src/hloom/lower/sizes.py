@@ -17,6 +17,7 @@ MOST_SHUFFLED = 32
 STACK_BUFFER_BYTES = 256
 """A temporary up to this size goes on the stack, from where LLVM takes it into registers."""
 LEAST_ROW = 6
+LEAST_SQUARE = 4
 REGISTER_WORK = 128
 MOST_SCALAR_CODE = 30_000
 
@@ -60,6 +61,9 @@ def in_registers(instructions: Sequence[Instruction]) -> set[Instruction]:
 
 
 def _is_matrix_product(instruction: Instruction) -> bool:
+    """Or a sum of another kind, as the max of sums in dynamic programming is."""
+    if isinstance(instruction.op, ops.Reduce):
+        return min(size_of(instruction), fold_length(instruction)) >= LEAST_SQUARE
     return isinstance(instruction.op, ops.Dot) and size_of(instruction) >= LEAST_ROW
 
 
