@@ -120,7 +120,7 @@ def select_and_scatter(s):
 
 def _product(s, op, lhs, rhs, terms):
     type, most = lhs.shape.type, math.sqrt(4e6 / max(1, terms))
-    wider = T.F32 if type.is_narrow_float else T.S32 if type.is_signed and type.bits < 32 else type
+    wider = T.F32 if type.is_narrow_float else T.S32 if type.is_integer and type.bits < 32 else type
     lhs, rhs = s.tamed(lhs, most), s.tamed(rhs, most)
     bound = 2 * max(1, s.bound(lhs)) * max(1, s.bound(rhs)) * max(1, terms)
     result = s.emit(op, lhs, rhs, type=s.pick(type, wider), bound=bound)

@@ -92,6 +92,15 @@ def _is_affine(instruction: Instruction) -> bool:
     return instruction.shape.type.is_integer and instruction.op.opcode in ("add", "subtract", "multiply")
 
 
+def _pattern(instruction: Instruction, slot: int, kernel: Instruction) -> tuple[object, int]:
+    """Equal for operands that are read at the same indices, and so computed once."""
+    op = instruction.op
+    if (isinstance(op, ops.Gather) and slot) or (isinstance(op, ops.Concatenate) and _is_stack(instruction)):
+        return (op, instruction.shape.dims, *(each.shape.dims for each in instruction.operands)), slot
+    # Chained scatters read their operands alike, and so do the arrays of one reduction.
+    return kernel if isinstance(op, ops.Scatter) else instruction, 0 if isinstance(op, ops.Reduce) else slot
+
+
 def plan_fusion(
     order: list[Instruction], users: dict[Instruction, list[Instruction]], combiners: Combiners
 ) -> Plan:
@@ -114,7 +123,7 @@ class _Planner:
         self.needed_at: dict[Instruction, int] = {}
         self.maps: set[Instruction] = set()
         self.with_fold: set[Instruction] = set()
-        self.ways: dict[tuple[int, Instruction, int], int] = {}
+        self.ways: dict[tuple[int, object, int], int] = {}
         self.cost: dict[Instruction, float] = {}
         self.deadline: dict[Instruction, tuple[int, int]] = {}
         self.window: dict[Instruction, tuple[tuple[Instruction, ...], Dims]] = {}
@@ -319,10 +328,7 @@ class _Planner:
                 if same_place:
                     theirs[kernel, way] = count
                     continue
-                # Chained scatters read their operands alike, and so do the arrays of one reduction.
-                by = kernel if isinstance(instruction.op, ops.Scatter) else instruction
-                group = 0 if isinstance(instruction.op, ops.Reduce) else slot
-                new = self.ways.setdefault((way, by, group), len(self.ways) + 1)
+                new = self.ways.setdefault((way, *_pattern(instruction, slot, kernel)), len(self.ways) + 1)
                 theirs[kernel, new] = self._reads(instruction, slot, count)
 
     def _reads(self, instruction: Instruction, slot: int, count: float) -> float:
