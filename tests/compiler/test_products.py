@@ -82,7 +82,7 @@ def test_a_transposed_convolution_runs_by_phases_and_keeps_its_nans(taps, stride
 
 
 @pytest.mark.parametrize("rows", [7, 50])
-@pytest.mark.parametrize(("left", "right"), itertools.product([np.int8, np.uint8], repeat=2))
+@pytest.mark.parametrize(("left", "right"), list(itertools.product([np.int8, np.uint8], repeat=2)))
 def test_products_of_bytes_of_either_sign(left, right, rows):
     a, b = (rng.integers(0, 256, shape).astype(t) for shape, t in (((rows, 71), left), ((71, 90), right)))
     a[0], b[:, 0], a[1], b[:, 1] = (

@@ -58,6 +58,14 @@ def test_runs_of_equal_indices_need_no_flag(reduce):
     assert "shifted" in text_of(module_of(segments(3, reduce), *arguments), "loops")
 
 
+@pytest.mark.parametrize("how", ["add", "set"])
+def test_indices_that_count_up_update_whole_vectors(how):
+    def overlap(frames):
+        return getattr(jnp.zeros(21_000).at[7 * jnp.arange(2900)[:, None] + jnp.arange(100)], how)(frames)
+
+    assert "rows in" in schedules(agrees(overlap, floats(2900, 100), threads=3))
+
+
 def test_the_last_overwrite_wins_on_several_threads():
     at, rows = ids(9000, 30_000) % 9000, floats(30_000, 16)
     executable = agrees(lambda at, rows: jnp.zeros((9000, 16)).at[at].set(rows), at, rows, threads=3)

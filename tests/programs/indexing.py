@@ -118,7 +118,12 @@ def _computed(s, type, dims, last):
     x = shaped(s, type, dims)
     if dims and s.chance(0.4):
         places = s.emit(ops.Iota(dims.index(max(dims))), type=type, dims=dims)
-        x = s.apply(s.pick("add", "subtract"), places, fitted(s, scalar(s, type), dims))
+        other = s.emit(ops.Iota(s.rng.randrange(len(dims))), type=type, dims=dims)
+        x = s.apply(
+            s.pick("add", "add", "subtract"),
+            places,
+            other if s.chance(0.4) else fitted(s, scalar(s, type), dims),
+        )
         x = s.apply("remainder", x, s.like(x, last + 1)) if s.chance(0.3) else x
     elif s.chance(0.5):
         x = s.apply("remainder", s.apply("multiply", x, s.like(x, 7)), s.like(x, last + s.pick(1, 1, 3)))

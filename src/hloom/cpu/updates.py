@@ -154,7 +154,9 @@ class Scatter:
     def _watching_for_runs(self, plain: Block) -> Block:
         """Indices are often sorted without saying so. Each vector goes by a sample of its lanes."""
         place, count = self._place(), extent_of(self.outer)
-        if place is None or self.lanes < 4 * LEAST_RUN or count < LEAST_WATCHED:
+        if place is None or stride_in(self.changes[0].position, self.outer[-1]) is not None:
+            return plain
+        if self.lanes < 4 * LEAST_RUN or count < LEAST_WATCHED:
             return plain
         pairs = (shifted(place, n, _NOWHERE).eq(place) for n in range(1, LEAST_RUN))
         is_run = last_lane(reduce(operator.and_, pairs))
@@ -215,8 +217,11 @@ def arrange(step: Accumulate, machine: Machine) -> tuple[Scatter, Expr | None, f
     native = native_lanes(walk(roots), machine.target)
     free = window | step.disjoint
     last = variables[-1] if variables else None
-    is_row = last in free and all(
-        stride_in(each.position, last) == 1 and last not in each.condition.free for each in step.changes
+    # Single elements at indices that count up are a row too, and keep their order as one.
+    may_be_row = last in free or (len(step.changes) == 1 and window.isdisjoint(variables))
+    is_row = may_be_row and all(
+        last is not None and stride_in(each.position, last) == 1 and last not in each.condition.free
+        for each in step.changes
     )
     row = last if last is not None and is_row and extent(last) > UNROLLED and native > 1 else None
     # Each element must get its updates in the order of the indices, so a window that moves goes inside.
@@ -227,7 +232,7 @@ def arrange(step: Accumulate, machine: Machine) -> tuple[Scatter, Expr | None, f
     inner = [each for each in inner if each is not row]
     while row is None and inner and len(roots) * extent(inner[-1]) <= UNROLLED * len(scatter.roots()):
         roots = unroll(roots, inner.pop())
-    key = () if step.row is None else (step.row,)
+    key = () if step.row is None or row in step.row.free else (step.row,)
     outer_loops, roots = merge(tuple(outer), roots + key, apart=free)
     scatter = scatter.with_roots(roots[: len(roots) - len(key)])
     order = (*outer_loops, *inner)
