@@ -12,6 +12,7 @@ from hloom.loops.build import number_of
 from hloom.loops.nodes import BOOL, INDEX, Expr, Type
 
 _FLOATS = {Type.F32: "float", Type.F64: "double"}
+_NAN = "0x7FF8000000000000"
 ELEMENTS = {type: _FLOATS.get(type, f"i{type.bits}") for type in Type}
 IN_MEMORY = ELEMENTS | {BOOL: "i8"}
 
@@ -94,12 +95,27 @@ def _extreme(code: Code, node: Expr, args: Sequence[Value], target: Target) -> V
             wins_ties = number == 0 and (math.copysign(1, number) > 0) == is_max
             test = f"fcmp o{'l' if is_max else 'g'}{'e' if wins_ties else 't'}"
             return code.select(code.binary(test, value, limit), limit, value)
-    if "avx512dq" not in target.features or target.vector_bytes < 64:
+    if not _has_range(target):
         return _intrinsic(code, node, args, target)
-    not_a_number = filled("0x7FF8000000000000", args[0].element, args[0].lanes)
+    not_a_number = filled(_NAN, args[0].element, args[0].lanes)
     return code.select(
         code.binary("fcmp ord", *args), _range(code, node.type, args, 4 + is_max), not_a_number
     )
+
+
+def _has_range(target: Target) -> bool:
+    return "avx512dq" in target.features and target.vector_bytes == 64
+
+
+def extreme_of_lanes(code: Code, type: Type, is_max: bool, vector: Value, target: Target) -> Value | None:
+    """Where `vrange` serves, one test for NaN does for all of the halvings."""
+    if not type.is_float or not _has_range(target):
+        return None
+    strays = code.convert("bitcast", code.binary("fcmp uno", vector, vector), f"i{vector.lanes}", 1)
+    while (half := vector.lanes // 2) > 0:
+        halves = [code.shuffle(vector, None, range(at, at + half)) for at in (0, half)]
+        vector = _range(code, type, halves, 4 + is_max)
+    return code.select(code.binary("icmp eq", strays, 0), vector, Value(_NAN, vector.element))
 
 
 def _range(code: Code, type: Type, args: Sequence[Value], mode: int) -> Value:

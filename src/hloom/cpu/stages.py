@@ -37,6 +37,10 @@ from hloom.loops.statements import (
 )
 
 TILE_BYTES = 96 << 10
+SLEEPING_CYCLES = 500_000
+"""Threads fall asleep during so much work that they have no part in..."""
+WAKING_CYCLES = 250_000
+"""...and then a program with less than this to share does not wake them."""
 CLAIM_CYCLES = 40_000
 CLAIMS_A_TASK = 16
 LOOK_BACK = 6
@@ -189,18 +193,23 @@ def buffers_of(item: Item, program: Program) -> list[Buffer]:
 def build_stages(program: Program, machine: Machine) -> list[Item]:
     items = _group(program.steps, program, machine)
     uses = Counter(buffer for item in items_in(items) for buffer in set(buffers_of(item, program)))
-
-    def finish(block: list[Item], machine: Machine) -> None:
-        for item in block:
-            if isinstance(item, Stage):
-                _settle(item, uses, machine)
-                _fetch_ahead(item, program)
-            elif isinstance(item, Branching):
-                for inner in item.blocks:
-                    finish(inner, replace(machine, trips=_trips(item.step)))
-
-    finish(items, machine)
+    stages = list(_stages_in(items, machine))
+    shared_cycles = sum(stage.cycles * own.trips for stage, own in stages if own.shares(stage.cycles))
+    serial_cycles = sum(stage.cycles * own.trips for stage, own in stages) - shared_cycles
+    alone = shared_cycles < WAKING_CYCLES and serial_cycles > SLEEPING_CYCLES
+    for stage, own in stages:
+        _settle(stage, uses, replace(own, threads=1) if alone else own)
+        _fetch_ahead(stage, program)
     return items
+
+
+def _stages_in(items: Sequence[Item], machine: Machine) -> Iterator[tuple[Stage, Machine]]:
+    for item in items:
+        if isinstance(item, Stage):
+            yield item, machine
+        elif isinstance(item, Branching):
+            for block in item.blocks:
+                yield from _stages_in(block, replace(machine, trips=_trips(item.step)))
 
 
 def _trips(step: Control) -> int:

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 
 from hloom.cpu import loads, memory
 from hloom.cpu.code import Code, Value, filled, i64, listed
-from hloom.cpu.instructions import SPELLINGS, element_of, literal
+from hloom.cpu.instructions import SPELLINGS, element_of, extreme_of_lanes, literal
 from hloom.cpu.records import Window
 from hloom.cpu.shortcuts import shortcut_for
 from hloom.cpu.target import Target
@@ -313,6 +313,11 @@ class ValueEmitter:
 
         start = (folding.combiner.identity or initial) if own else initial
         totals = list(step(scope, [self.widened(each, lanes) for each in start]))
+        finds = folding.combiner.finds if own and count == 1 else None
+        if finds and (
+            best := extreme_of_lanes(scope.code, node.type, finds == "max", totals[0], self.target)
+        ):
+            totals, lanes = [best], 1
         while own and lanes > 1:
             lanes //= 2
             halves = [
