@@ -3,8 +3,11 @@
 import jax
 import jax.numpy as jnp
 import jax.scipy as jsp
+import numpy as np
 import pytest
 from jit_oracle import assert_like_jax, floats
+
+import hloom
 
 A = floats(5, 5)
 POSITIVE = A @ A.T + 5 * jnp.eye(5)
@@ -51,3 +54,9 @@ def test_random_distributions():
         )
 
     assert_like_jax(lambda jit: jit(draw)(jax.random.PRNGKey(1)))
+
+
+@pytest.mark.parametrize("transform", [jnp.fft.rfft, jnp.fft.irfft, jnp.fft.fft2])
+def test_a_large_batch_of_fourier_transforms_is_shared_by_threads(transform):
+    x = np.random.default_rng(0).standard_normal((3, 101, 5, 200), dtype=np.float32)
+    np.testing.assert_allclose(hloom.jit(transform, threads=3)(x), jax.jit(transform)(x), atol=1e-3)

@@ -239,6 +239,8 @@ def read(s, x=None):
 def neighbours(s):
     """Elements at `i` and next to it, as interpolation reads them."""
     x = s.value(lambda x: x.shape.rank in (1, 2) and x.shape.size, s.pick(1, 2))
+    if not x.shape.size:
+        return
     (*rows, size), count, every = x.shape.dims, s.dims(1)[0], tuple(range(x.shape.rank))
     *above, at = (s.given(index_values(s, T.S32, n - 1, (count, 1))) for n in (*rows, size))
     total = None

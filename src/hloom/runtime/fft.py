@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
-import numpy as np
 import scipy.fft
 
 from hloom.cpu.artifact import ExternalCall
 from hloom.ir import Array
 from hloom.ops import Fft
 from hloom.runtime.externals import External, in_place_external
+from hloom.runtime.glue import on_pool
 
-LEAST_SHARED = 1 << 15
-"""Fewer elements do not repay waking threads."""
+PIECE_BYTES = 1 << 19
+"""SciPy returns a new array. One of this size is still in the cache when it is copied."""
+BATCH = 8
+"""SciPy runs transforms side by side in vector lanes."""
 _TRANSFORMS = {
     "FFT": scipy.fft.fftn,
     "IFFT": scipy.fft.ifftn,
@@ -21,18 +23,23 @@ _TRANSFORMS = {
 
 
 def fft_external(call: ExternalCall, op: Fft, threads: int) -> External:
-    transform, axes = _TRANSFORMS[op.fft_type], tuple(range(-len(op.fft_length), 0))
-
-    if threads > 1:
-        # SciPy's threads keep the floating-point mode of whoever starts them, which must not be a program's.
-        scipy.fft.fft(np.zeros((16 * threads, 1024), np.complex64), workers=threads)
+    transform, rank = _TRANSFORMS[op.fft_type], len(op.fft_length)
+    axes = tuple(range(1, rank + 1))
 
     def run(operands: list[Array], results: list[Array]) -> None:
         (operand,), (result,) = operands, results
-        if operand.size and result.size:
-            workers = threads if operand.size >= LEAST_SHARED else 1
-            result[...] = transform(operand, op.fft_length, axes, workers=workers)
-        else:
+        if not operand.size or not result.size:
             result[...] = 0
+            return
+        source, target = (each.reshape(-1, *each.shape[each.ndim - rank :]) for each in (operand, result))
+        step = max(PIECE_BYTES // target[0].nbytes // BATCH, 1) * BATCH
+        pieces = [slice(start, start + step) for start in range(0, len(source), step)]
+        waiting = iter(pieces)
+
+        def work(number: int) -> None:
+            for piece in waiting:
+                target[piece] = transform(source[piece], op.fft_length, axes)
+
+        on_pool(work, min(threads, len(pieces)))
 
     return in_place_external(call, run)

@@ -17,48 +17,14 @@ from hloom.ir import Array, Module
 from hloom.limits import check_memory
 from hloom.options import Options
 from hloom.runtime.buffers import address_of, aligned_bytes, allocator, words
-from hloom.runtime.entry import Handle, arena_allocation, entry_ir, huge_results
+from hloom.runtime.entry import Handle, arena_allocation, huge_results
 from hloom.runtime.executable import Executable, Signature
 from hloom.runtime.externals import Supplier
-from hloom.runtime.loader import Code, load_ir, once
+from hloom.runtime.glue import RUN_ARRAYS, glue
+from hloom.runtime.loader import Code
 from hloom.runtime.targets import resolve
 
 _ALWAYS_AVAILABLE = 1 << 26
-
-# Asking NumPy for an array's address takes longer than all the rest of a call, so native code reads it from
-# the array object, as the C macros PyTuple_GET_ITEM and PyArray_DATA do.
-_FROM_ARRAYS = f"""
-define i32 @hloom_run_arrays(ptr %handle, ptr %tuple, i32 %argument_count, i32 %count) nounwind {{
-entry:
-  %buffers = alloca ptr, i32 %count
-  %items = getelementptr i8, ptr %tuple, i64 {tuple.__basicsize__}
-  br label %test
-test:
-  %i = phi i32 [0, %entry], [%next, %body]
-  %more = icmp slt i32 %i, %count
-  br i1 %more, label %body, label %run
-body:
-  %array.at = getelementptr ptr, ptr %items, i32 %i
-  %array = load ptr, ptr %array.at
-  %data.at = getelementptr i8, ptr %array, i64 {object.__basicsize__}
-  %data = load ptr, ptr %data.at
-  %buffer.at = getelementptr ptr, ptr %buffers, i32 %i
-  store ptr %data, ptr %buffer.at
-  %next = add i32 %i, 1
-  br label %test
-run:
-  %results = getelementptr ptr, ptr %buffers, i32 %argument_count
-  %status = call i32 @hloom_run(ptr %handle, ptr %buffers, ptr %results)
-  ret i32 %status
-}}
-"""
-_RUN_ARRAYS = ctypes.CFUNCTYPE(ctypes.c_int32, ctypes.c_void_p, ctypes.py_object, ctypes.c_int, ctypes.c_int)
-
-
-@once
-def _glue() -> Code:
-    """There is one, so that the process has one pool."""
-    return load_ir(entry_ir(host()) + _FROM_ARRAYS, "hloom_run", "hloom_run_arrays")
 
 
 class LoadedArtifact:
@@ -98,7 +64,7 @@ class NativeExecutable(Executable):
         )
         weakref.finalize(self, _free_arenas, handle).atexit = False
         self._handle = ctypes.addressof(handle)
-        self._run = _RUN_ARRAYS(_glue()["hloom_run_arrays"])
+        self._run = RUN_ARRAYS(glue()["hloom_run_arrays"])
         self._allocators = [allocator(shape) for shape in signature.results]
         self._needed_bytes = signature.bytes + loaded.arena_bytes
 
@@ -134,7 +100,7 @@ class NativeExecutable(Executable):
 
     @property
     def native(self) -> tuple[int, int]:
-        return _glue()["hloom_run"], self._handle
+        return glue()["hloom_run"], self._handle
 
     def with_externals(self, externals: Supplier) -> Executable:
         return NativeExecutable(self.signature, self._read, self._loaded, self._options, externals)
