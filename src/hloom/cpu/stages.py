@@ -41,6 +41,8 @@ SLEEPING_CYCLES = 500_000
 """Threads fall asleep during so much work that they have no part in..."""
 WAKING_CYCLES = 250_000
 """...and then a program with less than this to share does not wake them."""
+MOST_LOADED_WHOLE = 1024
+"""A buffer of up to so many bytes may be taken into registers, so it cannot shrink to a tile."""
 CLAIM_CYCLES = 40_000
 CLAIMS_A_TASK = 16
 LOOK_BACK = 6
@@ -342,7 +344,8 @@ def _settle(stage: Stage, uses: Counter[Buffer], machine: Machine) -> None:
     ]
     grain_bytes = sum(buffer.bytes for buffer in local) / stage.grains
     stage.tile = max(min(int(TILE_BYTES / max(grain_bytes, 1)), most) // stage.align, 1) * stage.align
-    stage.shrunk = {buffer for buffer in local if buffer.kind == "temporary" and uses[buffer] == 1}
+    own = (buffer for buffer in local if buffer.kind == "temporary" and uses[buffer] == 1)
+    stage.shrunk = {buffer for buffer in own if buffer.bytes > MOST_LOADED_WHOLE}
     stage.streamed = [buffer for buffer in local if buffer not in stage.shrunk]
 
 
