@@ -114,6 +114,13 @@ def test_prefix_sums(axis, reverse):
     assert ("running total", "scanned by doubling")[axis] in schedules(executable)
 
 
+@pytest.mark.parametrize("running", [lax.cumsum, lax.cumprod])
+@pytest.mark.parametrize("axis", [0, 1])
+def test_prefix_sums_of_complex_numbers_take_linear_time(axis, running):
+    x = (1j ** ids(4, 301, 203)).round().astype(np.complex64)
+    assert "running total" in schedules(agrees(lambda x: running(x, axis), x))
+
+
 def test_a_softmax_runs_tile_by_tile():
     x = floats(2003, 300)
     executable = agrees(lambda x: jax.nn.softmax(jnp.tanh(x)), x)

@@ -2,6 +2,7 @@
 
 import ctypes
 import itertools
+import math
 import mmap
 from dataclasses import dataclass
 from random import Random
@@ -97,8 +98,9 @@ def generate(seed, scale=1, threads=1, build=whole_program, types=TYPES):
         options = Options(threads, flush_subnormals=rng.random() < 0.3, scatter_drops=drops)
         case = Case(module, program.arguments, options)
         try:
+            shapes = [x for c in module.computations() for i in c.instructions for x in i.shape.leaves()]
             if all(
-                i.shape.size <= 20 * limit + 50_000 for c in module.computations() for i in c.instructions
+                x.size <= 20 * limit + 50_000 and math.prod(filter(None, x.dims)) < 1 << 40 for x in shapes
             ):
                 return case, case.expected()
         except Unsuitable:

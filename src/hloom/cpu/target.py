@@ -40,8 +40,10 @@ class Target:
     def machine(self, level: int = 2) -> Any:
         """A new LLVM target machine that makes position-independent code."""
         _start_llvm()
+        # True of every processor with AVX-512. Tuned otherwise, LLVM 22 aborts on some wide shuffles.
+        tuning = ["fast-variable-crosslane-shuffle"] * (self.vector_bytes == 64)
         features = ",".join(
-            [*(f"-{name}" for name in self.withheld), *(f"+{name}" for name in self.features)]
+            [*(f"-{name}" for name in self.withheld), *(f"+{name}" for name in (*self.features, *tuning))]
         )
         return llvm.Target.from_triple(self.triple).create_target_machine(
             self.cpu, features, opt=level, reloc="pic", codemodel="small"

@@ -96,7 +96,7 @@ def cumulative_dim(instruction: Instruction) -> tuple[int, bool] | None:
         return None
     array, start = instruction.operands
     moving = [dim for dim, window in enumerate(op.window) if window != ops.WindowDim(1)]
-    if len(moving) != 1 or not isinstance(start.op, ops.Constant) or start.shape.type.is_complex:
+    if len(moving) != 1 or not isinstance(start.op, ops.Constant):
         return None
     direction = op.window[moving[0]].scan_direction(array.shape.dims[moving[0]])
     value: Array = start.op.value  # type: ignore[assignment]
