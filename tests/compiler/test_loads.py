@@ -28,6 +28,22 @@ def test_lookups_in_tables_of_every_size(dtype):
     agrees(lambda at, *tables: [table[at % (len(table) + 2)] for table in tables], ids(5000, 1003), *tables)
 
 
+@pytest.mark.parametrize("dtype", [np.uint8, np.int8])
+def test_bytes_look_up_bytes(dtype):
+    tables = [rng.integers(0, 256, size).astype(dtype) for size in (5, 16, 40, 129, 256)]
+    at = rng.integers(0, 256, 1003).astype(np.uint8)
+    for table in tables:
+        agrees(lambda at, table: table.at[at].get(mode="clip"), at, table)
+
+
+@pytest.mark.parametrize("dtype", [np.uint8, np.int16, np.bool_])
+def test_shifted_narrow_rows_at_both_ends_of_their_array(dtype):
+    def shifted(x):
+        return jnp.roll(x, 1, 1) ^ jnp.roll(x, -3, 1) ^ jnp.pad(x[:, 2:], ((0, 0), (0, 2)))
+
+    agrees(shifted, numbers(dtype, 9, 203))
+
+
 @pytest.mark.parametrize("dtype", [np.uint8, jnp.bfloat16])
 def test_short_rows_of_narrow_elements(dtype):
     tables = [numbers(dtype, 301, width) for width in (2, 3, 4)]

@@ -153,6 +153,15 @@ def test_the_first_nan_or_the_first_of_equals_is_picked(pick, length):
         assert agrees(function, row, threads=3)(row)[0] == getattr(np, pick)(row)
 
 
+@pytest.mark.parametrize("rows", [22, 32])
+@pytest.mark.parametrize("pick", [jnp.argmax, jnp.argmin])
+def test_each_column_picks_its_first_nan_or_the_first_of_equals(pick, rows):
+    x = np.round(floats(rows, 43))
+    agrees(lambda x: pick(x, 0), x.astype(np.int32))
+    x[rng.integers(0, rows, 40), rng.integers(0, 20, 40)] = np.nan
+    agrees(lambda x: pick(x, 0), x)
+
+
 @pytest.mark.parametrize("dtype", [np.float32, np.int16, np.uint8])
 @pytest.mark.parametrize("width", [2, 3, 5, 10, 24])
 def test_short_rows_are_reduced_side_by_side(width, dtype):

@@ -57,6 +57,7 @@ def test_random_distributions():
 
 
 @pytest.mark.parametrize("transform", [jnp.fft.rfft, jnp.fft.irfft, jnp.fft.fft2])
-def test_a_large_batch_of_fourier_transforms_is_shared_by_threads(transform):
+def test_a_large_batch_of_fourier_transforms_is_shared_by_threads(transform, monkeypatch):
+    monkeypatch.setenv("HLOOM_NUM_THREADS", "3")
     x = np.random.default_rng(0).standard_normal((3, 101, 5, 200), dtype=np.float32)
-    np.testing.assert_allclose(hloom.jit(transform, threads=3)(x), jax.jit(transform)(x), atol=1e-3)
+    np.testing.assert_allclose(hloom.jit(transform)(x), jax.jit(transform)(x), atol=1e-3)

@@ -95,26 +95,28 @@ def _extreme(code: Code, node: Expr, args: Sequence[Value], target: Target) -> V
             wins_ties = number == 0 and (math.copysign(1, number) > 0) == is_max
             test = f"fcmp o{'l' if is_max else 'g'}{'e' if wins_ties else 't'}"
             return code.select(code.binary(test, value, limit), limit, value)
-    if not _has_range(target):
-        return _intrinsic(code, node, args, target)
-    not_a_number = filled(_NAN, args[0].element, args[0].lanes)
-    return code.select(
-        code.binary("fcmp ord", *args), _range(code, node.type, args, 4 + is_max), not_a_number
-    )
+    extreme = _extreme_of_numbers(code, node.type, is_max, args, target)
+    return code.select(code.binary("fcmp ord", *args), extreme, filled(_NAN, extreme.element, extreme.lanes))
 
 
-def _has_range(target: Target) -> bool:
-    return "avx512dq" in target.features and target.vector_bytes == 64
+def _extreme_of_numbers(code: Code, type: Type, is_max: bool, args: Sequence[Value], target: Target) -> Value:
+    """Minds the sign of zero, but not NaN. Taken in both orders, a plain choice differs only in that sign."""
+    if "avx512dq" in target.features and target.vector_bytes == 64:
+        return _range(code, type, args, 4 + is_max)
+    test, merge = ("fcmp ogt", "and") if is_max else ("fcmp olt", "or")
+    choices = (code.select(code.binary(test, a, b), a, b) for a, b in (args, args[::-1]))
+    bits = (code.convert("bitcast", each, f"i{type.bits}") for each in choices)
+    return code.convert("bitcast", code.binary(merge, *bits), args[0].element)
 
 
 def extreme_of_lanes(code: Code, type: Type, is_max: bool, vector: Value, target: Target) -> Value | None:
-    """Where `vrange` serves, one test for NaN does for all of the halvings."""
-    if not type.is_float or not _has_range(target):
+    """On x86, one test for NaN does for all of the halvings."""
+    if not type.is_float or not target.is_x86:
         return None
     strays = code.convert("bitcast", code.binary("fcmp uno", vector, vector), f"i{vector.lanes}", 1)
     while (half := vector.lanes // 2) > 0:
         halves = [code.shuffle(vector, None, range(at, at + half)) for at in (0, half)]
-        vector = _range(code, type, halves, 4 + is_max)
+        vector = _extreme_of_numbers(code, type, is_max, halves, target)
     return code.select(code.binary("icmp eq", strays, 0), vector, Value(_NAN, vector.element))
 
 

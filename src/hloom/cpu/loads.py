@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from hloom.cpu import lookups, memory
-from hloom.cpu.code import Value, filled, i64, listed
+from hloom.cpu.code import Code, Value, filled, i64, listed
 from hloom.cpu.records import Window, lane_offsets, load_window
 from hloom.cpu.target import Target
 from hloom.ir import post_order
@@ -39,7 +40,36 @@ def load(emitter: ValueEmitter, node: Expr, scope: Scope) -> Value:
     if mask and not inside and emitter.ends_in_padding(place):
         whole = memory.load(code, place, None)
         return code.select(mask, whole, whole._replace(ref="zeroinitializer"))
-    return memory.load(code, place, code.both(mask, inside))
+    mask = code.both(mask, inside)
+    if (
+        mask
+        and place.stride == 1
+        and buffer.type.bytes < WORD_BYTES
+        and not emitter.target.masks_narrow_lanes
+    ):
+        return _whole_where_it_fits(code, place, mask)
+    return memory.load(code, place, mask)
+
+
+def _either(code: Code, is_plain: Value, arms: tuple[Code, Code], values: Sequence[Value]) -> Value:
+    """The first value, made in the first arm, is the likely one."""
+    code.branch(is_plain, *arms, likely=True)
+    sources = ", ".join(f"[{value.ref}, %{arm.label}]" for value, arm in zip(values, arms))
+    return code.op(f"phi {values[0].type} {sources}", values[0].element, values[0].lanes)
+
+
+def _whole_where_it_fits(code: Code, place: memory.Place, mask: Value) -> Value:
+    """Only a vector that crosses an end of the buffer needs its mask to load."""
+    if place.lanes > place.buffer.size:
+        return memory.load(code, place, mask)
+    fits = code.binary("icmp ule", place.start, place.buffer.size - place.lanes)
+    plain, masked = code.nested(), code.nested()
+    whole = memory.load(plain, place, None)
+    values = (
+        plain.select(mask, whole, whole._replace(ref="zeroinitializer")),
+        memory.load(masked, place, mask),
+    )
+    return _either(code, fits, (plain, masked), values)
 
 
 def _apart(emitter: ValueEmitter, node: Expr, place: memory.Place, scope: Scope) -> Value | None:
@@ -68,9 +98,7 @@ def _as_a_run(node: Expr, place: memory.Place, scope: Scope) -> Value | None:
         memory.load(gathered, place, mask),
     ]
     is_run = code.binary("icmp eq", code.convert("bitcast", strays, f"i{place.lanes}", 1), 0)
-    code.branch(is_run, plain, gathered, likely=True)
-    arms = ", ".join(f"[{value.ref}, %{arm.label}]" for value, arm in zip(values, (plain, gathered)))
-    return code.op(f"phi {values[0].type} {arms}", values[0].element, place.lanes)
+    return _either(code, is_run, (plain, gathered), values)
 
 
 def _mostly_counts(position: Expr, variable: Expr) -> bool:
@@ -188,9 +216,13 @@ def _looked_up(emitter: ValueEmitter, node: Expr, scope: Scope) -> Value | None:
     buffer, (position,) = node.data, node.args
     moving = linear(term for term in terms_of(position)[0].items() if emitter.varying & term[0].free)
     entries, start = moving.hi - moving.lo + 1, position - moving + moving.lo
-    if entries > lookups.most_entries(buffer.type, emitter.target):
+    by_bytes = scope.lanes and lookups.shuffles_bytes(buffer.type, entries, scope.lanes.count, emitter.target)
+    if not by_bytes and entries > lookups.most_entries(buffer.type, emitter.target):
         return None
     first = memory.Place(buffer, emitter.pointer_to(buffer), emitter(start))
+    if by_bytes:
+        rows = lookups.load_table(emitter.home(start).code, first, entries, lookups.BYTE_ROW)
+        return lookups.look_up_bytes(scope.code, rows, emitter(moving - moving.lo))
     table = _table(first, entries, emitter.home(start), emitter.target)
     return lookups.look_up(scope.code, table, emitter(moving - moving.lo))
 
@@ -201,7 +233,7 @@ def _table(first: memory.Place, entries: int, home: Scope, target: Target) -> li
     if first.buffer.type.bytes < WORD_BYTES:
         first = first._replace(buffer=replace(first.buffer, type=Type.U32))
     if (key, 0) not in home.known:
-        table = lookups.load_table(home.code, first, entries, target)
+        table = lookups.load_table(home.code, first, entries, target.vector_bytes // first.buffer.type.bytes)
         home.known |= {(key, n): register for n, register in enumerate(table)}
     return [home.known[key, n] for n in range(-(-entries * first.buffer.type.bytes // target.vector_bytes))]
 
@@ -214,6 +246,8 @@ def _each_lane_of(emitter: ValueEmitter, buffer: Buffer, base: Expr, scope: Scop
         place = emitter.place(buffer, base, scope)
         if place.offsets is None and (not mask or scope.lanes.active):
             steps = [i64(place.stride * n * (n < (scope.lanes.active or count))) for n in range(count)]
+        elif not mask and (stored := _stored_indices(emitter, base, scope)):
+            steps = stored
         else:
             offsets = place.offsets or listed((place.stride * n for n in range(count)), "i64")
             if mask:
@@ -222,3 +256,18 @@ def _each_lane_of(emitter: ValueEmitter, buffer: Buffer, base: Expr, scope: Scop
             steps = [code.resize(spilled.lane(code, i64(n)), "i64") for n in range(count)]
         scope.known |= {(base, n): step for n, step in enumerate([*steps, place.start])}
     return [scope.known[base, n] for n in range(count + 1)]
+
+
+def _stored_indices(emitter: ValueEmitter, base: Expr, scope: Scope) -> list[Value] | None:
+    """Indices that need no arithmetic are read one by one from where they lie, and never enter a vector."""
+    moving = [term for term in terms_of(base)[0].items() if not emitter.varying.isdisjoint(term[0].free)]
+    (index, factor), code = moving[0], scope.code
+    if len(moving) > 1 or index.op != "cast" or (stored := index.args[0]).op != "load":
+        return None
+    position = stored.args[0]
+    place = emitter.place(stored.data, position, scope)
+    if place.offsets or stored.type.is_float or position.lo < 0 or position.hi >= stored.data.size:
+        return None
+    starts = (code.binary("add", place.start, n * place.stride) for n in range(place.lanes))
+    each_lane = (memory.load(code, memory.Place(stored.data, place.pointer, at), None) for at in starts)
+    return [code.binary("mul", code.resize(each, "i64", stored.type.is_signed), factor) for each in each_lane]

@@ -32,21 +32,25 @@ class Target:
 
     @property
     def has_slow_gathers(self) -> bool:
-        """Intel's microcode against Gather Data Sampling takes a gather to about three cycles a lane."""
-        return self.cpu.startswith(
-            ("skylake", "cascadelake", "cooperlake", "icelake", "tigerlake", "rocketlake")
-        )
+        """AMD's are long microcode before Zen 4, and so are Intel's that guard against data sampling."""
+        intel = "skylake", "cascadelake", "cooperlake", "icelake", "tigerlake", "rocketlake"
+        return self.cpu.startswith((*intel, "znver1", "znver2", "znver3"))
+
+    @property
+    def masks_narrow_lanes(self) -> bool:
+        """Otherwise a masked access of bytes or halves takes a branch for each lane."""
+        return "avx512bw" in self.features
 
     def machine(self, level: int = 2) -> Any:
         """A new LLVM target machine that makes position-independent code."""
         _start_llvm()
-        # True of every processor with AVX-512. Tuned otherwise, LLVM 22 aborts on some wide shuffles.
-        tuning = ["fast-variable-crosslane-shuffle"] * (self.vector_bytes == 64)
-        features = ",".join(
-            [*(f"-{name}" for name in self.withheld), *(f"+{name}" for name in (*self.features, *tuning))]
-        )
+        features = [*(f"-{name}" for name in self.withheld), *(f"+{name}" for name in self.features)]
+        if self.vector_bytes == 64:  # true of them all; without it, LLVM 22 aborts on some wide shuffles
+            features.append("+fast-variable-crosslane-shuffle")
+        if self.is_x86:  # it has no AVX encoding, and so takes hundreds of cycles among wide vectors
+            features.append("-sse4a")
         return llvm.Target.from_triple(self.triple).create_target_machine(
-            self.cpu, features, opt=level, reloc="pic", codemodel="small"
+            self.cpu, ",".join(features), opt=level, reloc="pic", codemodel="small"
         )
 
 

@@ -19,6 +19,7 @@ from hloom.loops.functions import (
 from hloom.loops.index import stride_in
 from hloom.loops.nodes import Expr, counter, integer, node
 from hloom.loops.spaces import Roots, Variables, extent, folds_in
+from hloom.lower.searches import best_of_neighbours
 
 UNROLLED = 4
 """An innermost loop up to this long is written out."""
@@ -66,6 +67,8 @@ def shortened(whole: Expr) -> Expr:
     step = counter("k", extent(last) // group)
     parts = [substitute(whole.args[count:], {last: step * group + n}) for n in range(group)]
     elements = folding.combiner.of(None, parts)
+    if folding.combiner.in_order:
+        elements = best_of_neighbours(folding.combiner, parts) or elements
     return node("fold", whole.type, whole.args[:count] + elements, replace(folding, variables=(*outer, step)))
 
 

@@ -7,10 +7,12 @@ a search among floats ignores NaN, and keeps the place of the first one in a thi
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import reduce
+from operator import or_
 
-from hloom.loops.build import const, minimum, select
-from hloom.loops.functions import Combiner, Function
-from hloom.loops.nodes import Expr, Type
+from hloom.loops.build import cast, const, minimum, select
+from hloom.loops.functions import Combiner, Function, rarely
+from hloom.loops.nodes import INDEX, Expr, Type
 
 
 def first_best(value: Type, place: Type, largest: bool) -> Combiner:
@@ -39,6 +41,27 @@ def candidate(value: Expr, place: Expr) -> tuple[Expr, ...]:
     if not value.type.is_float:
         return value, place
     return value, place, select(value.ne(value), place, const(place.type.hi, place.type))
+
+
+def best_of_neighbours(search: Combiner, parts: Sequence[tuple[Expr, ...]]) -> tuple[Expr, ...] | None:
+    """Combines candidates whose places count up. They compete by constants, and NaN takes a branch."""
+    values, places = [part[0] for part in parts], [part[1] for part in parts]
+    first, type = places[0], places[0].type
+    if first.op != "cast" or first.args[0].type is not INDEX:
+        return None
+    expected = [candidate(value, cast(first.args[0] + n, type)) for n, value in enumerate(values)]
+    if any(part[: len(each)] != each for part, each in zip(parts, expected)):
+        return None
+    best, place, *rest = search.of(None, [(p[0], const(n, type), *p[2:]) for n, p in enumerate(parts)])
+    if best.type.is_float:
+
+        def first_nan(start: Expr, *values: Expr) -> list[Expr]:
+            return [reduce(minimum, (candidate(value, start + n)[2] for n, value in enumerate(values)))]
+
+        slow = Function.of([type, *[best.type] * len(values)], first_nan)
+        any_nan = reduce(or_, (value.ne(value) for value in values))
+        rest[0] = rarely(any_nan, slow, [first, *values], const(type.hi, type))
+    return best, first + place, *rest
 
 
 def outcome(totals: Sequence[Expr]) -> tuple[Expr, Expr]:
