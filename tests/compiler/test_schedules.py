@@ -121,6 +121,13 @@ def test_prefix_sums_of_complex_numbers_take_linear_time(axis, running):
     assert "running total" in schedules(agrees(lambda x: running(x, axis), x))
 
 
+def test_a_running_parity_takes_linear_time():
+    def parity(x):
+        return lax.reduce_window(x, np.int32(0), lax.bitwise_xor, x.shape, (1,), [(len(x) - 1, 0)])
+
+    assert "scanned by doubling" in schedules(agrees(parity, ids(1000, 2003)))
+
+
 def test_a_softmax_runs_tile_by_tile():
     x = floats(2003, 300)
     executable = agrees(lambda x: jax.nn.softmax(jnp.tanh(x)), x)

@@ -164,7 +164,7 @@ class Driver:
         return self._constant_offsets[buffer]
 
     def _routine_text(self, routine: _Routine) -> str:
-        entry = Code(Frame())
+        entry = Code(Frame(self.target))
         code = entry.nested()
         pointer_to = self._pointers(entry)
         for buffer in self.arena.slots if routine is self._main else ():
@@ -251,7 +251,7 @@ class Driver:
         def parameter(buffer: Buffer) -> Value:
             return parameters.setdefault(self.program.home(buffer), Value(f"%p{len(parameters)}", "ptr"))
 
-        body, names = Code(Frame()), [Value(name, "i64") for name in ("%first", "%last", "%task")]
+        body, names = Code(Frame(self.target)), [Value(name, "i64") for name in ("%first", "%last", "%task")]
         emit(
             kernel.nest.body,
             body,
@@ -266,7 +266,7 @@ class Driver:
         code.do(f"call void {self._define('kernel', self._text('void', declared, body))}({arguments})")
 
     def _task_text(self, stage: Stage) -> str:
-        entry, task = Code(Frame()), Value("%task", "i64")
+        entry, task = Code(Frame(self.target)), Value("%task", "i64")
         for slot, name in enumerate(("%arguments", "%results", "%context")):
             entry.do(f"{name} = load ptr, {entry.offset(Value('%frame', 'ptr'), 'ptr', i64(slot))}")
         emit_task(

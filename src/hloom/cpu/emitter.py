@@ -164,8 +164,7 @@ class _Emitter(ValueEmitter):
             return mask
         if scope.lanes and scope.lanes.active and scope.lanes.active % 2 == 0:
             return mask
-        hidden = code.binary("icmp ne", code.op('call i32 asm "", "=r,0"(i32 1)', "i32"), 0)
-        return scope.code.both(mask, code.splat(hidden, mask.lanes))
+        return scope.code.both(mask, code.splat(code.frame.hidden(True), mask.lanes))
 
     def _fills_the_end(self, store: Store, place: memory.Place) -> bool:
         """Whether the masked lanes, if any, would land in the buffer's padding."""

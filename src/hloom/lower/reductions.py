@@ -102,8 +102,8 @@ def cumulative_dim(instruction: Instruction) -> tuple[int, bool] | None:
     value: Array = start.op.value  # type: ignore[assignment]
     # The padding is combined too, so it must change nothing.
     function = combiner_name(op.to_apply)
-    harmless = {"add": value == 0, "multiply": value == 1, "": value == -float("inf")}.get(function, False)
-    if direction and (harmless or function in ("maximum", "minimum", "and", "or")):
+    neutral = {"add": 0, "xor": 0, "multiply": 1, "": -float("inf")}.get(function)
+    if direction and (value == neutral or function in ("maximum", "minimum", "and", "or")):
         return moving[0], direction < 0
     return None
 
