@@ -167,3 +167,8 @@ def test_a_matrix_that_a_loop_changes_is_not():
 def test_the_gradient_of_picking_a_label_is_never_stored():
     module, (logits, _) = workload("cross_entropy_gradient", 0.2)
     assert hloom.compile(module, threads=2).temporary_bytes < 1.1 * logits.nbytes
+
+
+def test_a_step_stays_with_the_thread_that_made_its_operands():
+    assert "2 tasks" not in text_of(workload("game_of_life")[0], "loops")
+    assert "2 tasks" in text_of(workload("diffusion_stencil")[0], "loops")

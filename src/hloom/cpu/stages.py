@@ -41,6 +41,8 @@ SLEEPING_CYCLES = 500_000
 """Threads fall asleep during so much work that they have no part in..."""
 WAKING_CYCLES = 250_000
 """...and then a program with less than this to share does not wake them."""
+HANDED_BYTES_A_CYCLE = 4
+"""A stage in a loop is not shared if it takes over more than this from stages that one thread runs."""
 MOST_LOADED_WHOLE = 1024
 """A buffer of up to so many bytes may be taken into registers, so it cannot shrink to a tile."""
 CLAIM_CYCLES = 40_000
@@ -199,8 +201,14 @@ def build_stages(program: Program, machine: Machine) -> list[Item]:
     shared_cycles = sum(stage.cycles * own.trips for stage, own in stages if own.shares(stage.cycles))
     serial_cycles = sum(stage.cycles * own.trips for stage, own in stages) - shared_cycles
     alone = shared_cycles < WAKING_CYCLES and serial_cycles > SLEEPING_CYCLES
+    serial = (stage for stage, own in stages if own.trips > 1 and not own.shares(stage.cycles))
+    in_one_cache = {buffer for stage in serial for kernel in stage.kernels for buffer in kernel.writes}
     for stage, own in stages:
-        _settle(stage, uses, replace(own, threads=1) if alone else own)
+        handed = sum(
+            each.bytes for each in stage.buffers if each in in_one_cache and each.bytes < CACHE_BYTES
+        )
+        stays = alone or (own.trips > 1 and handed > HANDED_BYTES_A_CYCLE * stage.cycles)
+        _settle(stage, uses, replace(own, threads=1) if stays else own)
         _fetch_ahead(stage, program)
     return items
 
