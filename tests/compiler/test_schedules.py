@@ -128,6 +128,17 @@ def test_a_running_parity_takes_linear_time():
     assert "scanned by doubling" in schedules(agrees(parity, ids(1000, 2003)))
 
 
+@pytest.mark.parametrize(("size", "stride"), [(2, 1), (3, 2)])
+def test_a_small_window_is_summed_in_index_order(size, stride):
+    def pool(x):
+        return lax.reduce_window(x, 0.0, lax.add, (size, size), (stride, stride), "VALID")
+
+    x = floats(13, 13)
+    windows = np.lib.stride_tricks.sliding_window_view(x, (size, size))[::stride, ::stride]
+    expected = sum(windows[..., row, column] for row, column in np.ndindex(size, size))
+    np.testing.assert_array_equal(hloom.compile(module_of(pool, x))(x)[0], expected)
+
+
 def test_a_softmax_runs_tile_by_tile():
     x = floats(2003, 300)
     executable = agrees(lambda x: jax.nn.softmax(jnp.tanh(x)), x)

@@ -44,6 +44,8 @@ class Combiner:
     """A reorderable search, for where the second element is the position and the initial one is 0."""
     finds: str | None = None
     """Either "max" or "min", if it finds that of the first elements: alone, or as a search."""
+    chained: bool = False
+    """Whether parts that are written out are combined one by one, although it is reorderable."""
 
     def of(self, initial: Sequence[Expr] | None, parts: Sequence[tuple[Expr, ...]]) -> tuple[Expr, ...]:
         """The parts in order. Where it may, it combines neighbours first, so that few steps wait."""
@@ -52,7 +54,7 @@ class Combiner:
             return tuple(initial)
         if initial is not None and tuple(initial) != self.identity:
             parts = [combine(*initial, *parts[0]), *parts[1:]]
-        while self.reorderable and len(parts) > 2:
+        while self.reorderable and not self.chained and len(parts) > 2:
             pairs = [combine(*a, *b) for a, b in zip(parts[::2], parts[1::2])]
             parts = [*pairs, *parts[2 * len(pairs) :]]
         return reduce(lambda total, part: combine(*total, *part), parts)

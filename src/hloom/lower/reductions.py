@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import cache
 
 from hloom import ops
@@ -84,6 +85,8 @@ def _reduce_window(op: ops.ReduceWindow, instruction: Instruction, index: Index,
         at = _in_window(op.window, index, inner)
         return converted([padded(a, at, low, spacing, f, read) for a, f in zip(arrays, fillers)], types, wide)
 
+    # Neighbouring windows keep the processor busy, so a sum can round as the specification's order does.
+    combiner = replace(combiner, chained=not combiner.finds)
     initial = converted(fillers, types, wide)
     total = reduce_over([dim.size for dim in op.window], combiner, initial, element, read)
     return converted(total, wide, [leaf.type for leaf in instruction.shape.leaves()])
