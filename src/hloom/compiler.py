@@ -8,7 +8,6 @@ import pkgutil
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
-from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -172,12 +171,13 @@ def compile_keyed(
     """
     options = replace(options, own_lapack=registered_lapack())
     program += repr(registered_targets()).encode()  # they take the place of vendors' targets
-    key, read = artifact_key(program, options, backend.key), cache(read)
+    key = artifact_key(program, options, backend.key)
     with blaming_hloom():
         if entry := disk.load(key):
             signature, artifact = pickle.loads(entry)  # sealed, and in a folder that only this user can write
         else:
-            signature, artifact = Signature.of(read()), build_artifact(read(), backend, options)
+            module = read()
+            signature, artifact = Signature.of(module), build_artifact(module, backend, options)
             with suppress(RecursionError):  # an external call may hold a computation too deep to store
                 disk.store(key, pickle.dumps((signature, artifact), pickle.HIGHEST_PROTOCOL))
         return backend.load(artifact).executable(signature, read, options, externals)

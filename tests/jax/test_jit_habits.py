@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
+from jaxlib.mlir import ir
 from jit_oracle import assert_like_jax, assert_same, floats
 
 import hloom
@@ -105,3 +106,21 @@ def test_accesses_that_are_meant_to_go_out_of_range_raise_nothing(function):
 def test_the_users_own_accesses_beside_them_still_raise(function):
     with pytest.raises(hloom.InvalidError, match="index 5 is out of range"):
         hloom.jit(function, check_bounds=True)(INTS)
+
+
+def test_a_cached_shape_holds_no_module_and_no_more_contexts_than_under_jax(monkeypatch):
+    def held():
+        gc.collect()
+        modules = sum(type(each) is hloom.Module for each in gc.get_objects())
+        return np.array([modules, ir.Context._get_live_count()])
+
+    def growth(jit):
+        function = jit(lambda x: jnp.cumsum(x * 3)[-1])
+        function(X)
+        before = held()
+        assert all(function(np.ones(n, np.float32)) == 3 * n for n in range(1, 31))
+        return held() - before
+
+    monkeypatch.setenv("HLOOM_CACHE", "0")
+    (modules, contexts), (_, under_jax) = growth(hloom.jit), growth(jax.jit)
+    assert modules <= 0 and contexts <= under_jax + 1

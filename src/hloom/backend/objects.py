@@ -7,7 +7,7 @@ import itertools
 import threading
 import weakref
 from collections.abc import Callable, Sequence
-from functools import cache, wraps
+from functools import cache, lru_cache, wraps
 from typing import Any, TypeVar
 
 import llvmlite.binding as llvm
@@ -17,6 +17,8 @@ from hloom.backend.processor import Processor, this_processor
 
 T = TypeVar("T")
 _numbers = itertools.count()
+_LIBRARIES_PER_LINKER = 32
+"""A linker keeps 10 KB of each library that it has unloaded, and weighs as much as 12 of those."""
 
 
 def once(make: Callable[[], T]) -> Callable[[], T]:
@@ -47,14 +49,16 @@ class Code:
             builder.add_object_img(object_code)
         for name in exports:
             builder.export_symbol(name)
-        self._library = builder.link(_linker(), f"hloom{next(_numbers)}")
+        number = next(_numbers)
+        self._library = builder.link(_linker(number // _LIBRARIES_PER_LINKER), f"hloom{number}")
 
     def __getitem__(self, name: str) -> int:
         return int(self._library[name])
 
 
-@once
-def _linker() -> Any:
+@lru_cache(maxsize=1)
+def _linker(generation: int) -> Any:
+    """One that is no longer the newest lives as long as any of its libraries."""
     # JITLink keeps an object's sections together, which the small code model relies on.
     return llvm.create_lljit_compiler(this_processor().machine(), use_jit_link=True)
 
@@ -76,12 +80,18 @@ def optimized(text: str, machine: Any) -> Any:
     weakref.finalize(code, id, context)
     code.triple, code.data_layout = machine.triple, str(machine.target_data)
     code.verify()
-    passes = llvm.create_new_module_pass_manager()
-    passes.add_sroa_pass()
-    passes.add_instruction_combine_pass()
-    passes.add_simplify_cfg_pass()
-    passes.run(code, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options()))
+    with _Passes() as passes:
+        passes.add_sroa_pass()
+        passes.add_instruction_combine_pass()
+        passes.add_simplify_cfg_pass()
+        passes.run(code, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options()))
     return code
+
+
+class _Passes(llvm.ModulePassManager):  # type: ignore[misc]
+    """llvmlite's own inherits a method that frees nothing, ahead of this one."""
+
+    _dispose = llvm.NewPassManager._dispose
 
 
 def compiled(text: str, target: Processor, level: int = 2) -> bytes:

@@ -80,10 +80,10 @@ class Compilation:
 
         return f"{version_str} {os.environ.get('XLA_FLAGS')} {self.options.SerializeAsString()!r}"
 
-    def with_own(self, module: Any) -> Compilation:
-        """For a copy of that module. It shares no options and no operations, so any thread may use it."""
+    def with_own(self, module: Any, context: Any) -> Compilation:
+        """For a copy of that module in `context`. It shares no options either, so any thread may use it."""
         options = self.options.SerializeAsString()
-        return _compilation(self.backend, bytecode(module), options, self.callbacks, self.devices)
+        return _compilation(self.backend, bytecode(module), options, self.callbacks, self.devices, context)
 
     def compiled(self, callbacks: list[Any]) -> Any:
         from jax._src.compiler import backend_compile_and_load
@@ -99,11 +99,14 @@ class Compilation:
         return _compilation, (self.backend, bytecode(self.module), options, self.callbacks, [*self.devices])
 
 
-def _compilation(backend: Any, module: bytes, options: bytes, callbacks: Any, devices: Any) -> Compilation:
+def _compilation(
+    backend: Any, module: bytes, options: bytes, callbacks: Any, devices: Any, context: Any = None
+) -> Compilation:
     from jax._src.interpreters.mlir import make_ir_context
     from jaxlib import xla_client
 
-    parsed = parse_bytecode(module, make_ir_context()), xla_client.CompileOptions.ParseFromString(options)
+    context = context or make_ir_context()
+    parsed = parse_bytecode(module, context), xla_client.CompileOptions.ParseFromString(options)
     return Compilation(backend, *parsed, callbacks, xla_client.DeviceList(tuple(devices)))
 
 
@@ -125,6 +128,14 @@ def intercept_compilation(compile: Callable[[Compilation, Callable[[], Any]], An
         return compile(request, lambda: original(*args, **kwargs))
 
     compiler.compile_or_get_cached = intercepted
+
+
+def intercept_contexts(offered: Callable[[], Any | None]) -> None:
+    """`offered` is asked first, whenever JAX wants an MLIR context."""
+    from jax._src.interpreters import mlir
+
+    original = mlir.make_ir_context
+    mlir.make_ir_context = lambda: offered() or original()
 
 
 def intercept_question(name: str, answer: Callable[[Any, Callable[[], Any]], Any]) -> None:

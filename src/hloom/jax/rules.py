@@ -21,7 +21,7 @@ from jax.interpreters import mlir
 from hloom.errors import InvalidError, UnsupportedError
 from hloom.formats import jaxprs
 from hloom.formats.jaxlib import ir
-from hloom.jax import calls, hooks, intended, tracing
+from hloom.jax import calls, contexts, hooks, intended, tracing
 from hloom.jax.hooks import jit_p
 from hloom.jax.specialization import CALLBACK_TARGETS, Specialization
 from hloom.jax.stubs import Call
@@ -131,7 +131,9 @@ def _lower(
         stricter = strictness(_checks_of(nested_name) or False) > strictness(options.check_bounds)
         return _lower_as_callback if stricter else None
 
-    return tracing.lower(name, jaxpr, _jax_rule, own_rule, devices, bool(options.check_bounds), assigned)
+    checks = bool(options.check_bounds)
+    with contexts.lowering_in(ir.Context.current):  # that of the XLA program around the call, if there is one
+        return tracing.lower(name, jaxpr, _jax_rule, own_rule, devices, checks, assigned)
 
 
 def _assigned(ctx: mlir.LoweringRuleContext) -> Any:

@@ -101,6 +101,7 @@ class Specialization:
                 )
                 self._connect(executable)
                 self._executable = executable
+                self._read.cache_clear()  # calls have no use for the module
             return self._executable
 
     def _connect(self, executable: Executable) -> None:

@@ -19,7 +19,7 @@ from hloom.background import Job
 from hloom.compiler import backend_named
 from hloom.formats.jaxlib import func, ir, stablehlo
 from hloom.formats.stablehlo.reader import main_function
-from hloom.jax import handler, hooks
+from hloom.jax import contexts, handler, hooks
 from hloom.jax.constants import copy_of
 from hloom.jax.specialization import Specialization
 from hloom.runtime.cache import disk
@@ -101,20 +101,21 @@ def _executable(request: hooks.Compilation, stub: Any, program: Specialization, 
     if stored := disk.load(key):
         program.load()
         return request.deserialized(stored.replace(_BLANK.encode(), ticket.encode()), callbacks)
-    compiling = Job("hloom-stub", partial(_compiled, request.with_own(stub), callbacks, ticket, key))
-    try:
-        program.load()
-    finally:
-        compiling.wait()
+    with contexts.lent() as context:
+        own = request.with_own(stub, context)
+        compiling = Job("hloom-stub", partial(_compiled, own, callbacks, ticket, key))
+        try:
+            program.load()
+        finally:
+            compiling.wait()
     return compiling.result()
 
 
 def _compiled(request: hooks.Compilation, callbacks: list[Any], ticket: str, key: str) -> Any:
-    executable = request.compiled(callbacks)
-    serialized = request.backend.serialize_executable(executable)
+    serialized = request.backend.serialize_executable(request.compiled(callbacks))
     if ticket.encode() in serialized:
         disk.store(key, serialized.replace(ticket.encode(), _BLANK.encode()))
-    return executable
+    return request.deserialized(serialized, callbacks)  # the compiled one holds three times the memory
 
 
 def _move_to_background(call: Any) -> None:
