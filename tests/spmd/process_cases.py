@@ -53,6 +53,18 @@ def under_mpiexec():
     check(jax.jit(step)(*arguments()))
 
 
+def failing_first():
+    hloom.install()
+    table, ids = arguments()
+    assert jax.process_index() == 0, "this one alone fails"
+    check(jax.jit(step)(table, ids))
+
+
+def failing_later():
+    check(hloom.jit(step)(*arguments()))
+    failing_first()
+
+
 def started_otherwise():
     with pytest.raises(hloom.UnsupportedError, match="mpiexec -n 2"):
         hloom.jit(step)(*arguments())

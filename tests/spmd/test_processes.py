@@ -17,10 +17,20 @@ def port():
         return str(server.getsockname()[1])
 
 
+def launched(case, port):
+    command = [MPIEXEC, "-n", "2", *CASES, case, port]
+    return subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True, timeout=120)
+
+
 def test_under_mpiexec_jit_and_the_switch_use_mpi(port):
-    command = [MPIEXEC, "-n", "2", *CASES, "under_mpiexec", port]
-    done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True, timeout=120)
+    done = launched("under_mpiexec", port)
     assert done.returncode == 0, done.stderr
+
+
+@pytest.mark.parametrize("case", ["failing_first", "failing_later"])
+def test_an_exception_in_one_process_ends_the_job(case, port):
+    done = launched(case, port)
+    assert done.returncode != 0 and "AssertionError: this one alone fails" in done.stderr
 
 
 def test_started_otherwise_the_call_is_refused_with_the_remedy(port):

@@ -161,6 +161,14 @@ def intercept_serialization(recipe_for: Callable[[Any], tuple[Any, ...] | None])
     pickler.reducer_override = lambda self, value: recipe(value) or NotImplemented
 
 
+def intercept_parting(part: Callable[[Callable[[], None]], None]) -> None:
+    """As Python exits, JAX waits for its other processes. `part` is given the function that does so."""
+    from jax._src import distributed
+
+    original = distributed.shutdown
+    distributed.shutdown = lambda: part(original) if distributed.is_initialized() else original()
+
+
 def intercept_indexing(take: Callable[..., Any]) -> None:
     """`take` is given JAX's function for `x[i]` and `x.at[i].get()`, and its arguments."""
     from jax._src.numpy import indexing

@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import re
+import signal
+import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
 import jax
 
 from hloom.errors import InvalidError, UnsupportedError
+from hloom.jax import hooks
 from hloom.jax.hooks import Compilation
 from hloom.runtime.calls import tickets
 
@@ -18,7 +21,25 @@ if TYPE_CHECKING:
     from hloom.runtime.devices.collectives import Transport
     from hloom.runtime.devices.mpi import World
 
+_GRACE_SECONDS = 5
+"""Processes that all meet the same exception within this time exit in good order."""
 _lock = threading.Lock()
+
+
+def _part(wait_for_others: Callable[[], None]) -> None:
+    """After an exception the others may wait for this one in MPI. When it dies, the launcher ends them."""
+    if not hasattr(sys, "last_value") or hasattr(sys, "ps1"):
+        return wait_for_others()
+    sys.stdout.flush()
+    signal.signal(signal.SIGALRM, signal.SIG_DFL)
+    signal.alarm(_GRACE_SECONDS)
+    try:
+        wait_for_others()
+    finally:
+        signal.alarm(0)
+
+
+hooks.intercept_parting(_part)
 
 
 def world_for(devices: int) -> World | None:
