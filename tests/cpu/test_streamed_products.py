@@ -97,3 +97,13 @@ def test_a_complex_matrix(rows):
 
     x, w = (floats(*shape) + 1j * floats(*shape) for shape in ((*rows, 300), (300, 450)))
     agrees(parts, x, w)
+
+
+@pytest.mark.parametrize(("rows", "dtype"), [(9, np.float32), (17, np.int8), (24, jnp.bfloat16)])
+def test_more_rows_sweep_weights_that_come_from_memory(rows, dtype):
+    def layer(x, w, others):
+        return x @ w.astype(np.float32), others[0]
+
+    x, w = floats(rows, 531), (20 * floats(531, 300)).astype(dtype)
+    assert "sweeping" in schedules(agrees(layer, x, w, np.zeros(5 << 20, np.float32)))
+    assert "sweeping" not in schedules(agrees(layer, x, w, np.zeros(5, np.float32)))

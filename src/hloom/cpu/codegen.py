@@ -36,7 +36,8 @@ MOST_RESCHEDULED_LINES = 1500
 
 
 def _schedule(program: Program, options: Options, target: Target) -> Iterator[Item[Stage]]:
-    return build_stages(program, Machine(target, options.threads, options.flush_subnormals))
+    footprint = sum(each.bytes for each in {*program.arguments, *program.results})
+    return build_stages(program, Machine(target, options.threads, options.flush_subnormals, footprint))
 
 
 def _driver(functions: Functions, options: Options) -> Driver:

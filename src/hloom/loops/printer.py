@@ -114,7 +114,8 @@ class Printer:
     def line(self, s: Statement) -> str:
         match s:
             case Store():
-                return f"{self.home(s.buffer)}[{self(s.position)}] = {self(s.value)}"
+                target = f"{'bypassing ' * s.bypasses}{self.home(s.buffer)}[{self(s.position)}]"
+                return f"{target} = {self(s.value)}"
             case Read():
                 return f"{self(s.variable)} = read {self.home(s.buffer)}[{self(s.position)}]"
             case Compute():

@@ -24,6 +24,8 @@ class Store:
     buffer: Buffer
     position: Expr
     value: Expr
+    bypasses: bool = False
+    """A hint that nothing will read it soon, so that it may go straight to memory."""
 
 
 @dataclass(frozen=True, eq=False)

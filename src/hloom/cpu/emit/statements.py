@@ -68,9 +68,13 @@ def emit(
     for name, value in zip((FIRST, LAST, TASK), span):
         emitter.bind(name, value, emitter.top)
     emitter.block(block, emitter.top)
+    if emitter.has_bypassed:
+        x86.order_stores(code)
 
 
 class StatementEmitter(ValueEmitter):
+    has_bypassed = False
+
     def load(self, node: Expr, scope: Scope) -> Value:
         return loads.load(self, node, scope)
 
@@ -173,9 +177,17 @@ class StatementEmitter(ValueEmitter):
                 memory.store_records(scope.code, place, values, first or self._store_mask(scope, place))
             elif first and place.stride == 1 and not self._fills_the_end(store, place):
                 memory.store_first(scope.code, place, self.widened(store.value, place.lanes, element), first)
+            elif store.bypasses and place.stride == 1 and not _mask(scope, place):
+                self._bypass(store, place, scope.code)
             else:
                 mask = None if self._fills_the_end(store, place) else self._store_mask(scope, place)
                 memory.store(scope.code, place, self.widened(store.value, place.lanes, element), mask)
+
+    def _bypass(self, store: Store, place: memory.Place, code: Code) -> None:
+        value = self.widened(store.value, place.lanes, ELEMENTS[store.buffer.type])
+        value = code.resize(value, "i8", signed=False) if value.element == "i1" else value
+        x86.store_past_caches(code, place.address(code), value, place.align, self.target)
+        self.has_bypassed = True
 
     def _store_mask(self, scope: Scope, place: memory.Place) -> Value | None:
         """Hidden from LLVM 22, which writes the wide value if it sees that a narrowing store has one lane."""

@@ -215,6 +215,21 @@ def hidden(frame: Frame, truth: bool) -> Value:
     return Value(name, "i1")
 
 
+def store_past_caches(code: Code, address: Value, value: Value, align: int, target: Target) -> None:
+    """The instruction needs an aligned address. Any other, known only to have `align`, is stored as usual."""
+    needed = min(value.bits * value.lanes // 8, target.vector_bytes)
+    past, usual = code.nested(), code.nested()
+    past.do(f"store {value}, {address}, align {needed}, !nontemporal !{{i32 1}}")
+    usual.do(f"store volatile {value}, {address}, align {align}")  # or LLVM would merge the two
+    spare = code.binary("and", code.convert("ptrtoint", address, "i64"), needed - 1)
+    code.branch(code.binary("icmp eq", spare, 0), past, usual, likely=True)
+
+
+def order_stores(code: Code) -> None:
+    """Stores past the caches could otherwise be overtaken by the one that tells other threads of them."""
+    code.do("call void @llvm.x86.sse.sfence()")
+
+
 def safe_to_split(code: Code, mask: Value, bits: int) -> Value:
     """With AVX2, LLVM 22 loads a whole register if it finds that register's part of a computed mask empty."""
     assert isinstance(code.frame, TargetFrame)

@@ -23,6 +23,8 @@ THREADED_CYCLES_IN_LOOPS = 12_000
 LEAST_WAKEFUL_TRIPS = 8
 CACHE_BYTES = 1 << 20
 """What one core keeps close. Rows of larger arrays are prefetched."""
+SHARED_CACHE_BYTES = 32 << 20
+"""What the last cache can be expected to keep for a few cores."""
 NEAREST_CACHE_BYTES = 32 << 10
 MOST_PREPARED_BYTES = 4 << 20
 """A packed operand up to this size may be kept for all trips of a loop."""
@@ -58,6 +60,8 @@ class Machine:
     target: Target
     threads: int
     flushes_subnormals: bool = False
+    footprint: int = 0
+    """The bytes of the program's arguments and results."""
     changing: Callable[[Buffer], bool] | None = None
     """In the body of a loop: whether that loop writes a buffer..."""
     trips: int = 1

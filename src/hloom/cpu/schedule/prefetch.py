@@ -173,7 +173,10 @@ def prefetch_streams(
             stores = [each for each in run if isinstance(each, Store)]
             values = _streaming(tuple(each.value for each in stores), order, vector, large)
             made += [replace(store, value=value) for store, value in zip(stores, values)]
-            for buffer, at in {each.buffer: each.position for each in stores if large(each.buffer)}.items():
+            written = {
+                each.buffer: each.position for each in stores if large(each.buffer) and not each.bypasses
+            }
+            for buffer, at in written.items():
                 if vector in at.free and _is_stream(at, order, buffer.type.bytes):
                     made.append(Prefetch(buffer, at + STREAM_AHEAD // buffer.type.bytes))
             continue

@@ -128,7 +128,7 @@ def _split_k(piece: _Piece, machine: Machine) -> tuple[_Piece, _Piece] | None:
         return None
     product = find_product(piece)
     for whole in piece.folds:
-        if stream := as_stream(whole, piece.variables):
+        if stream := as_stream(whole, piece.variables, machine):
             parts = bands(whole, machine, STREAMED_BAND_BYTES) or parts_of_stream(stream, machine)
             parts *= parts > 1 or len(piece.folds) > 1  # each is swept by a kernel of its own
         else:

@@ -106,6 +106,8 @@ def _place(kernel: Kernel, items: list[Item[Stage]], machine: Machine) -> None:
         and kernel.conflicts(stage.kernels[0])
         and not any(stage.kernels[0].conflicts(other) for later in stages[:n] for other in later.kernels)
     ]
+    if _follow_large_array(kernel, stages, items, machine):
+        return
     passed: list[Kernel] = []
     for stage in stages:
         if stage in fills:
@@ -126,6 +128,30 @@ def _place(kernel: Kernel, items: list[Item[Stage]], machine: Machine) -> None:
             stage = Stage([*fill.kernels, kernel], grains)
             _move_before(items, [fill], None)
     items.append(stage)
+
+
+def _follow_large_array(
+    kernel: Kernel, stages: list[Stage], items: list[Item[Stage]], machine: Machine
+) -> bool:
+    """Joins the stage that writes the kernel's largest operand, if that is not the latest of the `stages`.
+
+    Where the kernel must wait for later stages, that one waits with it.
+    """
+    largest = max(kernel.positions, key=lambda each: each.bytes, default=None)
+    at = next((n for n, s in enumerate(stages) if any(largest in each.writes for each in s.kernels)), 0)
+    if not at or not largest or largest.bytes < CACHE_BYTES // 2 or stages[at].is_fill:
+        return False
+    stage, later = stages[at], [each for passed in stages[:at] for each in passed.kernels]
+    is_held = any(kernel.conflicts(each) for each in later)
+    if is_held and any(own.conflicts(each) for own in stage.kernels for each in later):
+        return False
+    if not (grains := _joint_grains(stage, kernel, machine)):
+        return False
+    stage.kernels.append(kernel)
+    stage.grains = grains
+    if is_held:
+        items.append(items.pop(-1 - at))
+    return True
 
 
 def _move_before(items: list[Item[Stage]], moved: list[Stage], anchor: Stage | None) -> None:

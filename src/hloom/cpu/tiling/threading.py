@@ -8,6 +8,7 @@ from dataclasses import replace
 
 from hloom.backend.items import Branching, Item
 from hloom.cpu.schedule.costs import CACHE_BYTES, Machine
+from hloom.cpu.tiling.bypass import bypass_caches
 from hloom.cpu.tiling.grouping import group, touched_by, trips_of
 from hloom.cpu.tiling.prefetch import fetch_ahead
 from hloom.cpu.tiling.stages import Stage
@@ -57,6 +58,8 @@ def _settled(
         )
         stays = alone or (own.runs > 1 and handed > HANDED_BYTES_A_CYCLE * stage.cycles)
         _settle(stage, uses, replace(own, threads=1) if stays else own)
+        if machine.target.is_x86:  # Arm's processors notice a stream by themselves
+            bypass_caches(stage, program, uses, machine)
         fetch_ahead(stage, program)
     return item
 

@@ -24,7 +24,11 @@ from hloom.loops.statements import Nest
 
 FEW_ROWS = 8
 """Up to so many rows do not repay turning the other factor."""
-LEAST_DEPTH = 128
+LEAST_DEPTH = 32
+DEPTH_A_ROW = 16
+"""Each row's lanes must be added up in the end, which a shorter sum does not repay..."""
+VERY_FEW_ROWS = 4
+"""...but so few rows would leave a register tile half empty."""
 LEAST_RUN = 16
 MOST_SUMS = 12
 STRANDS = 4
@@ -65,7 +69,8 @@ def as_along_rows(step: Map) -> AlongRows | None:
     lines = [each for each in variables if each in matrix.free - few.free]
     size = sum(extent_of(each.free) * each.type.bytes for each in loads)
     is_large = size > CACHE_BYTES // 4
-    if extent_of(rows) > FEW_ROWS or not lines or not (rows or is_large or fields > 1):
+    most_rows = min(max(extent_of(depth) // DEPTH_A_ROW, VERY_FEW_ROWS), FEW_ROWS)
+    if extent_of(rows) > most_rows or not lines or not (rows or is_large or fields > 1):
         return None
     line, most = max(lines, key=extent), min(STRANDS // fields**2, MOST_SUMS // extent_of(rows)) * is_large
     strands = next((n for n in range(most, 1, -1) if extent(line) % n == 0), 1)

@@ -6,17 +6,17 @@ one band of the matrix after another is swept from side to side.
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from hloom.cpu.emit.memory import CACHE_LINE
-from hloom.cpu.schedule.costs import BYTES_A_CYCLE, Machine, native_lanes
+from hloom.cpu.schedule.costs import BYTES_A_CYCLE, SHARED_CACHE_BYTES, Machine, native_lanes
 from hloom.cpu.schedule.nests import is_balanced, loops, shared_loops
 from hloom.cpu.schedule.products.bit_fields import with_fields_as_floats
 from hloom.loops import prim
 from hloom.loops.blocking import MANY_SUMS
 from hloom.loops.build import minimum
-from hloom.loops.functions import Folding, extent_of, fold, substitute, walk
+from hloom.loops.functions import Folding, extent_of, fold, substitute, walk, written_out
 from hloom.loops.index import stride_in
 from hloom.loops.nodes import Buffer, Expr, counter, integer, variable
 from hloom.loops.passes.contractions import sums_products, with_totals
@@ -25,9 +25,12 @@ from hloom.loops.program import Map
 from hloom.loops.spaces import Roots, Variables, extent, folds_in, fuse
 from hloom.loops.statements import Block, For, Nest, Read, Statement, Store
 
-MOST_ROWS = 8
-"""More repay packing the matrix for register tiles."""
-LEAST_COLUMNS = 128
+FEW_ROWS = 8
+"""More repay packing the matrix for register tiles..."""
+MOST_ROWS = 24
+LEAST_SIDE = 256
+"""...unless it has long sides and comes from memory, which delivers the narrow panels of a copy slowly."""
+LEAST_COLUMNS = 64
 LEAST_ELEMENTS = 1 << 17
 """A smaller matrix is likely to be in the cache, where any order of reading it will do."""
 BAND = 8
@@ -59,9 +62,10 @@ class _Bands(NamedTuple):
     within: Variables
     """...and those of the fold in it."""
     values: dict[Expr, Expr]
+    is_rest: bool = False
 
 
-def as_stream(whole: Expr, variables: Variables) -> Stream | None:
+def as_stream(whole: Expr, variables: Variables, machine: Machine) -> Stream | None:
     if not variables or not whole.free <= set(variables) or not sums_products(whole):
         return None
     if whole.type.bytes < 4 or any(each.type is not whole.type for each in whole.initial):
@@ -75,6 +79,8 @@ def as_stream(whole: Expr, variables: Variables) -> Stream | None:
         return None
     if extent_of(matrices[0].free) < LEAST_ELEMENTS or folds_in(walk(whole.args)):
         return None
+    if extent_of(rows) > FEW_ROWS and not _packs_slowly(whole, column, machine):
+        return None
     loads = [each for each in walk(matrices) if each.op is prim.LOAD and column in each.free]
     if any(stride_in(each.args[0], column) != 1 for each in loads):
         return None
@@ -82,6 +88,12 @@ def as_stream(whole: Expr, variables: Variables) -> Stream | None:
     if not loads or any(extent_of(each.free) > 2 * each.buffer.size for each in loads):
         return None  # the windows of a filter overlap, and stay in the cache
     return Stream(whole, rows, column, loads)
+
+
+def _packs_slowly(whole: Expr, column: Expr, machine: Machine) -> bool:
+    is_large = min(extent(column), extent_of(whole.folding.variables)) >= LEAST_SIDE
+    is_far = machine.footprint > SHARED_CACHE_BYTES // 2
+    return is_large and is_far and whole.type.is_float and len(whole.initial) == 1
 
 
 def _panels(stream: Stream) -> int:
@@ -120,7 +132,7 @@ def _bands(depth: Variables) -> list[_Bands]:
         count, left_over = count - 1, left_over + height
     band, within, rest = counter("band", count), counter("k", height), counter("k", left_over)
     whole = _Bands((*depth[:at], band), (within, *depth[at + 1 :]), {cut: within * count + band})
-    short = _Bands(depth[:at], (rest, *depth[at + 1 :]), {cut: count * height + rest})
+    short = _Bands(depth[:at], (rest, *depth[at + 1 :]), {cut: count * height + rest}, True)
     return [whole, short] if left_over else [whole]
 
 
@@ -141,16 +153,18 @@ def _panel_width(stream: Stream, machine: Machine) -> int:
 
 
 def schedule_stream(step: Map, machine: Machine) -> list[Nest] | None:
-    stream = as_stream(step.folds[0], step.variables) if len(step.folds) == 1 else None
+    stream = as_stream(step.folds[0], step.variables, machine) if len(step.folds) == 1 else None
     if not stream or extent_of(stream.sum.folding.variables) > 2 * BAND * MANY_SUMS.longest:
         return None
     whole, column = with_fields_as_floats(with_fields_unrolled(stream.sum, stream.loads)), stream.column
-    combiner, width = whole.folding.combiner, _panel_width(stream, machine)
+    combiner, width = replace(whole.folding.combiner, chained=True), _panel_width(stream, machine)
     row, places = fuse(stream.rows) if stream.rows else (integer(0), {})
     room, lanes = machine.target.registers * 3 // 4, native_lanes(walk([whole]), machine.target)
     count = len(whole.initial)
     at_once = count if count > 1 else -(-extent(row) // -(-2 * extent(row) // room))
-    vectors = next((n for n in (4, 2) if n * at_once <= room), 1)
+    # Where registers are too few for several vectors of each row's sums, they hold a band of the matrix.
+    holds_band = count == 1 and whole.type.is_float and 4 * extent(row) >= room
+    vectors = 1 if holds_band else next((n for n in (4, 2) if n * at_once <= room), 1)
     panel, across = counter("panel", -(-extent(column) // width)), counter("c", min(width, extent(column)))
     places[column] = panel * width + across
     pitch = width + CACHE_LINE // whole.type.bytes  # the rows then lie in different sets of the cache
@@ -163,9 +177,10 @@ def schedule_stream(step: Map, machine: Machine) -> list[Nest] | None:
         return loops(tuple(each for each in outer if each.free), [loop], None)
 
     body = [*along((row,), [Store(sums, *each) for each in zip(positions, whole.initial)], lanes)]
-    for around, within, values in _bands(whole.folding.variables):
+    for around, within, values, is_rest in _bands(whole.folding.variables):
         terms = substitute(whole.elements, places | values)
-        totals = fold(Folding(within, combiner), combiner.identity or (), terms)
+        summed = written_out if holds_band and not is_rest else fold
+        totals = summed(Folding(within, combiner), combiner.identity or (), terms)
         sweep = _sweep(unroll(totals, row), unroll(positions, row), at_once, sums)
         body += along(around, sweep, vectors * lanes)
     reads = [Read(variable("sum", whole.type), sums, at) for at in positions]
