@@ -40,7 +40,8 @@ def test_only_what_overflows_the_caches_bypasses_them():
 
 def test_a_result_that_is_read_again_stays_in_the_cache(small_caches):
     x = floats(200_000)
-    assert bypassed(lambda x: (y := jnp.sin(x), jnp.sort(y)[0]), x) == 0
+    assert bypassed(lambda x: (y := jnp.sin(x), x @ y[::-1]), x) == 0
+    assert bypassed(lambda x: (jnp.sin(x), x @ x[::-1]), x) == 1
 
 
 @pytest.mark.parametrize("threads", [1, 2, 3])
