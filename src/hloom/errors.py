@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import re
-from dataclasses import dataclass, field
+from dataclasses import field
+
+from hloom.records import record
 
 _CONTROL = re.compile("[\\x00-\\x08\\x0b-\\x1f\\x7f-\\x9f\\ud800-\\udfff]")
 
 
-@dataclass(frozen=True, slots=True)
+@record(slots=True)
 class Place:
     """A position in the text of a program. `line` and `column` count from 1."""
 
@@ -18,7 +20,7 @@ class Place:
     text: str = ""
 
 
-@dataclass(frozen=True, slots=True)
+@record(slots=True)
 class Source:
     """The line of the user's own code that an instruction came from."""
 

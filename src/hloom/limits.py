@@ -8,18 +8,18 @@ import os
 import sys
 import threading
 from contextlib import suppress
-from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
 from hloom.errors import Place, UnsupportedError
+from hloom.records import record
 
 _SHALLOW, _FRAMES_A_LEVEL = 32, 16
 _granted = threading.local()
 _MEMBERSHIPS, _CGROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
 
 
-@dataclass(frozen=True)
+@record
 class Limit:
     name: str
     most: int

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from dataclasses import dataclass, field
+from dataclasses import field
 from pathlib import Path
 from typing import Literal
 
@@ -11,6 +11,7 @@ import platformdirs
 
 from hloom.errors import InvalidError
 from hloom.limits import core_limit
+from hloom.records import record
 
 MAX_THREADS = 1024
 
@@ -44,7 +45,7 @@ def cache_folder() -> Path:
     return Path(os.environ.get("HLOOM_CACHE_DIR") or platformdirs.user_cache_dir("hloom"))
 
 
-@dataclass(frozen=True)
+@record
 class Options:
     """Everything besides the program and the target that decides what code is made."""
 

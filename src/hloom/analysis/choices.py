@@ -12,7 +12,6 @@ import math
 import operator
 import sys
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -21,6 +20,7 @@ from hloom import ops
 from hloom.analysis import intervals
 from hloom.analysis.terms import Term, Terms
 from hloom.ir import Array, ElementType, Parameter, post_order
+from hloom.records import record
 
 _MOST_STATES = 128
 _PRED = ElementType.PRED
@@ -31,7 +31,7 @@ _LOGIC: dict[str, Callable[..., Array]] = {
 }  # fmt: skip
 
 
-@dataclass(frozen=True, eq=False)
+@record(eq=False)
 class Choices:
     """A state is one sample for each accumulator, numbered in row-major order."""
 

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 from functools import lru_cache
 from typing import Any
 
@@ -20,11 +20,12 @@ from hloom.analysis import intervals
 from hloom.analysis.choices import Choices, choices_of
 from hloom.analysis.terms import Term, Terms, applied, is_commutative, parameters_of, results_of, term
 from hloom.ir import Computation, ElementType, Parameter
+from hloom.records import record
 
 _IDEMPOTENT = ("and", "or", "maximum", "minimum")
 
 
-@dataclass(frozen=True)
+@record
 class Facts:
     name: str = ""
     """The element-wise function that it is of (accumulator, element), "overwrite" if it gives the element, or

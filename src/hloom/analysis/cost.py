@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import re
 from collections import defaultdict
-from dataclasses import dataclass
 from weakref import WeakKeyDictionary
 
 from hloom import ops
@@ -12,9 +11,10 @@ from hloom.analysis.counters import trip_count
 from hloom.ir import Computation, Instruction
 from hloom.ops.asynchronous import work_of
 from hloom.ops.elementwise import FUNCTIONS
+from hloom.records import record
 
 
-@dataclass(frozen=True)
+@record
 class Cost:
     """A multiply-add is two flops. A complex operation counts as a real one does."""
 

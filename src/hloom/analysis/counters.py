@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 
@@ -11,11 +11,12 @@ from hloom.analysis.intervals import Interval
 from hloom.analysis.ranges import Ranges, range_of, type_range
 from hloom.ir import Computation, ElementType, Instruction, Parameter, post_order
 from hloom.ops import Broadcast, Compare, Constant, GetTupleElement, Tuple, While
+from hloom.records import record
 
 _MIRRORED = {"LT": "GT", "LE": "GE", "GT": "LT", "GE": "LE", "NE": "NE", "EQ": "EQ"}
 
 
-@dataclass(frozen=True)
+@record
 class Counter:
     """On trip t it is start + t * step, wrapped to its type."""
 

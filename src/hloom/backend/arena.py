@@ -6,16 +6,16 @@ import bisect
 import heapq
 import itertools
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
 
 from hloom.backend.items import Branching, Item, Unit, buffers_of, items_in
 from hloom.loops.nodes import Buffer
 from hloom.loops.program import Loop, Program, Swap
+from hloom.records import record
 
 ALIGNMENT = 64
 
 
-@dataclass(frozen=True)
+@record
 class Arena:
     offsets: dict[Buffer, int]
     sizes: dict[Buffer, int]

@@ -31,15 +31,14 @@ the caller's business. Results depend on `Options.threads`, never on how tasks a
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
 from hloom.errors import Source
 from hloom.ir import Op, Shape
+from hloom.records import record
 
 ENTRY = "hloom_main"
 
 
-@dataclass(frozen=True)
+@record
 class ExternalCall:
     """A custom call, a collective, `partition-id` or `replica-id`, for the runtime to supply.
 
@@ -53,7 +52,7 @@ class ExternalCall:
     source: Source | None
 
 
-@dataclass(frozen=True)
+@record
 class Work:
     """One instruction's part in a kernel."""
 
@@ -64,7 +63,7 @@ class Work:
     """Of the operands and then the result, for a kernel's main op."""
 
 
-@dataclass(frozen=True)
+@record
 class KernelRecord:
     """One step of the program: a loop nest, several that run tile by tile, a copy or an external call."""
 
@@ -79,14 +78,14 @@ class KernelRecord:
     """Read and written in one run."""
 
 
-@dataclass(frozen=True)
+@record
 class BufferRecord:
     name: str
     bytes: int
     reason: str
 
 
-@dataclass(frozen=True)
+@record
 class Report:
     """The compiler's own record of what it decided."""
 
@@ -95,7 +94,7 @@ class Report:
     copies: tuple[BufferRecord, ...]
 
 
-@dataclass(frozen=True)
+@record
 class Artifact:
     objects: tuple[bytes, ...]
     """The object code, as files to be linked together."""

@@ -20,9 +20,10 @@ from hloom.loops.functions import Folding, Function
 from hloom.loops.index import linear, terms_of
 from hloom.loops.nodes import INDEX, Expr, variable
 from hloom.loops.prim import Prim
+from hloom.records import record
 
 
-@dataclass(frozen=True)
+@record
 class Lanes:
     """The vector loop that code stands in."""
 

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from typing import Generic, TypeAlias, TypeVar
 
 from hloom.loops.nodes import Buffer
 from hloom.loops.program import Control, External, Program, Swap
+from hloom.records import record
 
 
 class Unit(ABC):
@@ -27,7 +27,7 @@ class Unit(ABC):
 U = TypeVar("U", bound=Unit, covariant=True)
 
 
-@dataclass(eq=False, frozen=True)
+@record(eq=False)
 class Branching(Generic[U]):
     step: Control
     blocks: Sequence[Sequence[Item[U]]]

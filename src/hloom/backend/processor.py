@@ -4,14 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
 import llvmlite.binding as llvm
 
+from hloom.records import record
 
-@dataclass(frozen=True)
+
+@record
 class Processor:
     triple: str
     cpu: str

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -12,13 +11,14 @@ from hloom.backend.protocol import LoopPass
 from hloom.cpu.native.executable import LoadedArtifact
 from hloom.cpu.target import Target, host
 from hloom.options import Options
+from hloom.records import record
 
 if TYPE_CHECKING:
     from hloom.loops.program import Program
     from hloom.lower.policy import Policy
 
 
-@dataclass(frozen=True)
+@record
 class Cpu:
     target: Target
     has_lapack: bool = True

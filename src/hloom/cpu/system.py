@@ -8,12 +8,12 @@ from __future__ import annotations
 import ctypes
 import re
 from collections.abc import Collection, Iterator
-from dataclasses import dataclass
 
 from hloom.errors import UnsupportedError
+from hloom.records import record
 
 
-@dataclass(frozen=True)
+@record
 class System:
     name: str
     triples: dict[str, str]

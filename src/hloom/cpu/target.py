@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cache
 
 from hloom.backend.processor import Processor, this_processor
 from hloom.cpu.system import System, arm_features, system_of
+from hloom.records import record
 
 
-@dataclass(frozen=True)
+@record
 class Target(Processor):
     @property
     def architecture(self) -> str:

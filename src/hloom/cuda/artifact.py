@@ -13,9 +13,9 @@ failed.
 from __future__ import annotations
 
 import ctypes
-from dataclasses import dataclass
 
 from hloom.backend.artifact import Artifact
+from hloom.records import record
 
 
 class Context(ctypes.Structure):
@@ -42,7 +42,7 @@ class Context(ctypes.Structure):
 OFFSETS = {name: getattr(Context, name).offset for name, *_ in Context._fields_}
 
 
-@dataclass(frozen=True)
+@record
 class GpuArtifact(Artifact):
     module: str
     """The kernels, as the driver loads them."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import field
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -18,6 +18,7 @@ from hloom.cuda.executable import LoadedArtifact
 from hloom.cuda.nvidia import nvidia_driver
 from hloom.errors import UnsupportedError
 from hloom.options import Options
+from hloom.records import record
 
 if TYPE_CHECKING:
     from hloom.loops.program import Program
@@ -27,7 +28,7 @@ _REGISTER_BYTES = 256
 """Copying a buffer this small costs less than keeping track of a swap."""
 
 
-@dataclass(frozen=True)
+@record
 class Cuda:
     architecture: int
     form: str

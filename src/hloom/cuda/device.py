@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from hloom.records import record
 
 ARCHITECTURES = 75, 80, 90
 """PTX is made for the newest of these that a GPU has. Its driver compiles that for any later one."""
@@ -15,7 +15,7 @@ FULL = 1 << 17
 """About so many threads keep a large GPU's memory busy. No GPU is asked, so that all give the same bits."""
 
 
-@dataclass(frozen=True)
+@record
 class Device:
     architecture: int = 90
     flushes_subnormals: bool = False

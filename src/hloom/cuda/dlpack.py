@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import ctypes
-from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 
 from hloom.ir import ElementType, Shape
+from hloom.records import record
 from hloom.runtime.calls.externals import capsule_address
 
 CUDA, EXTENSION, CUDA_MANAGED = 2, 12, 13
@@ -43,7 +43,7 @@ class _Tensor(ctypes.Structure):
     )
 
 
-@dataclass(frozen=True)
+@record
 class Loan:
     """Another library's array. The capsule is never marked as used, so it ends the loan when it dies."""
 

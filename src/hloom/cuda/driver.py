@@ -17,7 +17,6 @@ import ctypes
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from ctypes import byref, c_char_p, c_int, c_size_t, c_uint, c_uint64, c_void_p
-from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Literal
 
@@ -25,6 +24,7 @@ from hloom.cuda import blas
 from hloom.cuda.blas import Blas
 from hloom.cuda.device import ARCHITECTURES
 from hloom.errors import Error, InternalError, UnsupportedError
+from hloom.records import record
 
 _P, _ADDRESS = c_void_p, c_uint64
 SIGNATURES: dict[str, tuple[Any, ...]] = {
@@ -76,7 +76,7 @@ _RELEASE_THRESHOLD = 4
 _NON_BLOCKING = 1
 
 
-@dataclass(frozen=True, eq=False)
+@record(eq=False)
 class Driver:
     addresses: Mapping[str, int]
     """Of each of `SIGNATURES`."""

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from functools import cached_property
 
 from hloom.backend.items import Unit
 from hloom.cuda.kernel import Kernel
 from hloom.loops.nodes import Buffer
 from hloom.loops.program import Program, Step
+from hloom.records import record
 
 
 class Launch(Unit):
@@ -37,7 +37,7 @@ class Launch(Unit):
         return set(map(self.holder, self.kernel.writes))
 
 
-@dataclass(frozen=True)
+@record
 class Matrix:
     """A batch of matrices within a home, by rows unless transposed. Distances are in elements."""
 
@@ -48,7 +48,7 @@ class Matrix:
     is_transposed: bool
 
 
-@dataclass(eq=False, frozen=True)
+@record(eq=False)
 class Gemm(Unit):
     """result = left @ right, by cuBLAS: a call for each `part` of the terms, added to those before."""
 

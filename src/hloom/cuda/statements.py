@@ -8,15 +8,15 @@ bounds from a `Let` within it. A `local` buffer is a thread's own, and a `shared
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
 from hloom.loops.nodes import Buffer, Expr
 from hloom.loops.prim import Prim
 from hloom.loops.statements import If, Read, Store, While
+from hloom.records import record
 
 
-@dataclass(frozen=True, eq=False)
+@record(eq=False)
 class Let:
     """Binds a variable for the rest of the block. Whatever depends on it is computed from here on."""
 
@@ -24,7 +24,7 @@ class Let:
     value: Expr
 
 
-@dataclass(frozen=True, eq=False)
+@record(eq=False)
 class For:
     variable: Expr
     start: Expr
@@ -33,12 +33,12 @@ class For:
     body: Block
 
 
-@dataclass(frozen=True, eq=False)
+@record(eq=False)
 class Barrier:
     """Waits for all threads of the block, whose earlier stores can then be read."""
 
 
-@dataclass(frozen=True, eq=False)
+@record(eq=False)
 class Shuffle:
     """Binds a variable to another lane's value. All lanes of the warp must take part.
 
@@ -52,7 +52,7 @@ class Shuffle:
     lane: Expr
 
 
-@dataclass(frozen=True, eq=False)
+@record(eq=False)
 class Ballot:
     """Binds a `U32` to the lanes where the condition holds. All lanes of the warp must take part."""
 
@@ -60,7 +60,7 @@ class Ballot:
     condition: Expr
 
 
-@dataclass(frozen=True, eq=False)
+@record(eq=False)
 class Atomic:
     """Combines a value into an element: by `ADD`, or integers by `MIN`, `MAX`, `AND`, `OR` or `XOR`.
 
@@ -75,7 +75,7 @@ class Atomic:
     """Is bound to what the element held."""
 
 
-@dataclass(frozen=True, eq=False)
+@record(eq=False)
 class Modify:
     """Replaces an element of up to 64 bits, `old`, with `new` in one indivisible step (compare-and-swap)."""
 
@@ -85,7 +85,7 @@ class Modify:
     new: Expr
 
 
-@dataclass(frozen=True, eq=False)
+@record(eq=False)
 class Phase:
     """A part of a kernel whose loads see what earlier phases stored. It uses no variable from outside.
 

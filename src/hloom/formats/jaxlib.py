@@ -9,11 +9,11 @@ from __future__ import annotations
 import io
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from typing import Any
 
 from hloom.errors import InvalidError, UnsupportedError
 from hloom.ir import ElementType, Shape
+from hloom.records import record
 
 try:
     from jaxlib import _hlo, _jax
@@ -110,7 +110,7 @@ def proto_to_stablehlo(proto: bytes) -> Any:
     return parse_bytecode(_jax.mlir.hlo_to_stablehlo(proto), new_context())
 
 
-@dataclass(frozen=True)
+@record
 class Exported:
     """What a `jax.export` file says of its program."""
 

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any, cast
 
 from hloom.formats.jaxlib import bytecode
 from hloom.ir import ElementType, Shape
+from hloom.records import record
 
 Rules = tuple[tuple[Any, Callable[..., Any]], ...]
 """Lowering rules by primitive, which replace JAX's for one module."""
@@ -41,7 +41,7 @@ def hoisted_constants(jaxpr: Any) -> list[tuple[Any, Any]]:
     return list(core.jaxpr_const_args(jaxpr.jaxpr))
 
 
-@dataclass(frozen=True)
+@record
 class Devices:
     """Where a function runs: JAX's axis context, and the shardings that are given, or None for each other."""
 

@@ -12,6 +12,7 @@ from hloom.errors import Error, InvalidError, Place, Source
 from hloom.ir.factors import Factors
 from hloom.ir.shapes import Shape
 from hloom.ir.sharding import Sharding
+from hloom.records import record
 
 E = TypeVar("E", bound=Error)
 N = TypeVar("N")
@@ -20,7 +21,7 @@ Verbatim = tuple[tuple[str, str], ...]
 Runs = Sequence[tuple["Computation", int]]
 
 
-@dataclass(frozen=True)
+@record
 class Op:
     """What an instruction does. A subclass's fields are its attributes, named as in HLO text.
 
@@ -105,7 +106,7 @@ def _computation_fields(op: Any) -> tuple[str, ...]:
     return tuple(field.name for field in dataclasses.fields(op) if "Computation" in str(field.type))
 
 
-@dataclass(frozen=True)
+@record
 class Parameter(Op):
     """An argument of the computation."""
 

@@ -4,21 +4,22 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import field
 
 from hloom.ir.types import ElementType
+from hloom.records import record
 
 Dims = tuple[int, ...]
 
 
-@dataclass(frozen=True, slots=True)
+@record(slots=True)
 class Layout:
     minor_to_major: Dims
     details: str = ""
     """What follows the colon in HLO text (tiles, element size, memory space), kept as written."""
 
 
-@dataclass(frozen=True, slots=True)
+@record(slots=True)
 class Shape:
     """An array, a token or a tuple. Equality is logical: it ignores layouts."""
 

@@ -18,6 +18,7 @@ from hloom import limits
 from hloom.errors import InvalidError
 from hloom.ir.shapes import Dims, Shape
 from hloom.ir.types import Array
+from hloom.records import record
 
 
 @dataclass(frozen=True, order=True)
@@ -35,7 +36,7 @@ class MeshAxis:
 Axes = tuple[MeshAxis, ...]
 
 
-@dataclass(frozen=True)
+@record
 class Mesh:
     """Devices in a grid with named axes. Without axes it is one device, or stands for any mesh."""
 
@@ -82,7 +83,7 @@ class Mesh:
         return position
 
 
-@dataclass(frozen=True)
+@record
 class DimSharding:
     axes: Axes = ()
     is_open: bool = False
@@ -94,7 +95,7 @@ class DimSharding:
         return math.prod(axis.size for axis in self.axes)
 
 
-@dataclass(frozen=True)
+@record
 class Sharding:
     """An HLO or Shardy annotation. The default one is replicated."""
 

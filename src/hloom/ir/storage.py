@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import re
-from dataclasses import dataclass
 
 from hloom import limits
 from hloom.errors import UnsupportedError
 from hloom.ir.shapes import Dims, Shape
+from hloom.records import record
 
 COMBINED = -1
 """In a tile, `*`: the dimension is merged into the next, more minor, one."""
@@ -21,7 +21,7 @@ _DETAILS = re.compile(
 )
 
 
-@dataclass(frozen=True)
+@record
 class Storage:
     tiles: tuple[Dims, ...]
     """Each applies in turn to the most minor dimensions of what the one before has made."""

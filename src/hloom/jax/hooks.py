@@ -5,7 +5,7 @@ from __future__ import annotations
 import inspect
 import os
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial, wraps
 from typing import Any
 
@@ -18,6 +18,7 @@ from jax._src.source_info_util import is_user_filename, register_exclusion
 
 from hloom.formats.jaxlib import bytecode, parse_bytecode
 from hloom.formats.jaxprs import Rules
+from hloom.records import record
 
 __all__ = [
     "Jaxpr", "custom_partitioning_p", "is_user_filename", "jaxpr_as_fun", "jit_p", "register_exclusion",
@@ -52,7 +53,7 @@ def prefer_on_cpu(primitive: Any, rule: Callable[..., Any]) -> None:
     table[primitive] = replace(own, rule=either)
 
 
-@dataclass(frozen=True)
+@record
 class Compilation:
     """What JAX asks XLA to compile."""
 

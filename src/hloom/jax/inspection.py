@@ -7,7 +7,7 @@ import re
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from typing import Any, cast
 
@@ -19,6 +19,7 @@ from hloom.ir import Module
 from hloom.jax import handler, hooks, rules, switch, tracing
 from hloom.jax.specialization import Specialization, callback_external
 from hloom.options import Options
+from hloom.records import record
 from hloom.runtime.calls.externals import Supplier, function_address
 from hloom.runtime.executable import Executable
 from hloom.views.session import Usage
@@ -26,7 +27,7 @@ from hloom.views.session import Usage
 _RUN = ctypes.CFUNCTYPE(ctypes.c_int32, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_void_p)
 
 
-@dataclass(frozen=True)
+@record
 class Traced:
     module: Module
     arrays: list[Any]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any, cast
 
 import jax
@@ -17,6 +17,7 @@ from hloom.ir import Array
 from hloom.jax import hooks, intended
 from hloom.jax.constants import EMBEDDED_BYTES, make_parameters
 from hloom.jax.hooks import custom_partitioning_p, jaxpr_as_fun, jit_p, threefry2x32_p
+from hloom.records import record
 
 _PLACEHOLDER = "hloom_closed_over"
 
@@ -33,7 +34,7 @@ PORTABLE: jaxprs.Rules = (
 )
 
 
-@dataclass(frozen=True)
+@record
 class Lowering:
     module: Any
     """In MLIR. It takes and returns a token for each of `ordered_effects`, before all else."""

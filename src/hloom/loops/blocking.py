@@ -10,10 +10,11 @@ from __future__ import annotations
 import math
 import sys
 from collections.abc import Sequence
-from dataclasses import dataclass
+
+from hloom.records import record
 
 
-@dataclass(frozen=True)
+@record
 class Blocking:
     longest: int
     """Up to so many terms need no blocks."""

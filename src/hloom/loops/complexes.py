@@ -3,18 +3,18 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
 
 from hloom.loops import prim
 from hloom.loops.build import bitcast, cast, const
 from hloom.loops.nodes import Expr, Operand, Type
+from hloom.records import record
 
 _PART_OF = {Type.U64: Type.F32, Type.U128: Type.F64}
 _BITS_OF = {Type.F32: Type.U32, Type.F64: Type.U64}
 _WHOLE_OF = {part: whole for whole, part in _PART_OF.items()}
 
 
-@dataclass(frozen=True, eq=False)
+@record(eq=False)
 class Complex:
     real: Expr
     imag: Expr

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cached_property, reduce
 from operator import attrgetter
 
@@ -12,13 +12,14 @@ from hloom.loops import build, index, prim
 from hloom.loops.blocking import UNBLOCKED, Blocking
 from hloom.loops.nodes import Buffer, Expr, Type, integer, node, variable
 from hloom.loops.prim import Prim
+from hloom.records import record
 
 UNROLLED_FOLD = 4
 LONGEST_IN_TURN = 128
 """A fold that may not be reordered takes up to so many terms one by one, even if it may group them."""
 
 
-@dataclass(frozen=True, eq=False)
+@record(eq=False)
 class Function:
     """Results that depend on nothing but the parameters."""
 
@@ -46,7 +47,7 @@ class Function:
         return substitute(self.results, dict(zip(self.parameters, arguments, strict=True)))
 
 
-@dataclass(frozen=True, eq=False)
+@record(eq=False)
 class Combiner:
     """A function from n accumulators and n elements to n accumulators."""
 
@@ -94,7 +95,7 @@ class Combiner:
         return reduce(lambda total, part: combine(*total, *part), parts)
 
 
-@dataclass(frozen=True)
+@record
 class Folding:
     """How a `fold` node combines its `initial` values with its `elements`."""
 

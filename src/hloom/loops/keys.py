@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 from hloom.loops.build import cast
 from hloom.loops.functions import Function
 from hloom.loops.nodes import Expr, Type, integer
+from hloom.records import record
 
 
-@dataclass(frozen=True)
+@record
 class Keys:
     """The keys of an element as one string of bits, major first, to be cut into machine words."""
 

@@ -15,6 +15,7 @@ from hloom.loops.complexes import Complex
 from hloom.loops.functions import Combiner, Function, substitute, walk
 from hloom.loops.nodes import Buffer, Expr
 from hloom.loops.statements import Store
+from hloom.records import record
 
 
 @dataclass(eq=False)
@@ -100,7 +101,7 @@ class Map(Step):
         return list(dict.fromkeys(store.buffer for store in self.stores)) if self.partial else ()
 
 
-@dataclass(frozen=True)
+@record
 class Update:
     """Where `condition` holds, the values are combined into the buffers at `position`."""
 

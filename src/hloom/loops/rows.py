@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
 from hloom.loops.build import cast
 from hloom.loops.nodes import Buffer, Expr
 from hloom.loops.writer import BlockWriter
+from hloom.records import record
 
 
-@dataclass(frozen=True)
+@record
 class RowsToSort:
     """A method sorts places within a row, and the elements move once, at the end."""
 

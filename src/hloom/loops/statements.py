@@ -12,12 +12,13 @@ from typing import Any, Generic, TypeAlias, TypeVar, get_args, get_origin
 
 from hloom.loops.functions import substitute
 from hloom.loops.nodes import Buffer, Expr, variable
+from hloom.records import record
 
 S = TypeVar("S", covariant=True)
 """The statements that a target has."""
 
 
-@dataclass(frozen=True, eq=False)
+@record(eq=False)
 class Store:
     """The position must be in range. All of a vector loop's lanes must have different ones."""
 
@@ -28,7 +29,7 @@ class Store:
     """A hint that nothing will read it soon, so that it may go straight to memory."""
 
 
-@dataclass(frozen=True, eq=False)
+@record(eq=False)
 class Read:
     """Binds a variable, for the rest of the block, to what the buffer holds now. Unchecked."""
 
@@ -37,14 +38,14 @@ class Read:
     position: Expr
 
 
-@dataclass(frozen=True, eq=False)
+@record(eq=False)
 class Compute:
     """Computes the value now, and not at its first use, where that order needs fewer registers."""
 
     value: Expr
 
 
-@dataclass(frozen=True, eq=False)
+@record(eq=False)
 class Prefetch:
     buffer: Buffer
     position: Expr
@@ -52,7 +53,7 @@ class Prefetch:
     """Whether it is wanted soon enough to be worth room in the nearest cache."""
 
 
-@dataclass(frozen=True, eq=False)
+@record(eq=False)
 class For:
     """With several lanes, that many iterations run as one, statement by statement; the rest are masked."""
 
@@ -65,7 +66,7 @@ class For:
     """Whether the number of iterations is known to be a multiple of `lanes`."""
 
 
-@dataclass(frozen=True, eq=False)
+@record(eq=False)
 class While(Generic[S]):
     """Runs `head`, and then `body` and all again if `condition` holds. Not within a vector loop."""
 
@@ -74,7 +75,7 @@ class While(Generic[S]):
     body: Sequence[S]
 
 
-@dataclass(frozen=True, eq=False)
+@record(eq=False)
 class If(Generic[S]):
     """In a vector loop, the condition must be the same in all lanes."""
 
@@ -85,7 +86,7 @@ class If(Generic[S]):
     """In a vector loop: whether the body computes its vectors itself, so that they cost nothing otherwise."""
 
 
-@dataclass(frozen=True, eq=False)
+@record(eq=False)
 class EachLane:
     """Computes the values for all lanes, then runs the body for each in order where `condition` holds.
 
@@ -98,7 +99,7 @@ class EachLane:
     body: Block
 
 
-@dataclass(frozen=True, eq=False)
+@record(eq=False)
 class Append:
     """For each lane in order where `condition` holds: buffer[count[0]++] = value.
 
@@ -111,7 +112,7 @@ class Append:
     condition: Expr
 
 
-@dataclass(frozen=True, eq=False)
+@record(eq=False)
 class Transpose:
     """Of a square local buffer, in place. The side is a power of two."""
 

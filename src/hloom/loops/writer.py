@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from typing import Generic, TypeVar, cast
 
 from hloom.loops import prim
 from hloom.loops.nodes import INDEX, Buffer, Expr, Type, integer, variable
 from hloom.loops.statements import For, If, Read, Statement, Store, While
+from hloom.records import record
 
 Integer = Expr | int
 S = TypeVar("S")
@@ -81,7 +81,7 @@ class Writer(BlockWriter[Statement]):
         self.add(If(condition, body))
 
 
-@dataclass(frozen=True)
+@record
 class Register:
     writer: Writer
     buffer: Buffer

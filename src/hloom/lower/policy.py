@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
 from hloom.passes.expand.linalg.limits import Limits
+from hloom.records import record
 
 
-@dataclass(frozen=True, kw_only=True)
+@record(kw_only=True)
 class Policy:
     """Costs are in arithmetic instructions for each element. Sizes are in elements unless named otherwise."""
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from itertools import permutations
 
 from hloom import ops
@@ -13,9 +12,10 @@ from hloom.loops.nodes import Buffer
 from hloom.loops.program import Sort
 from hloom.lower import scalar
 from hloom.lower.combiners import function_of
+from hloom.records import record
 
 
-@dataclass(frozen=True)
+@record
 class _Less:
     smaller: Instruction
     larger: Instruction

@@ -27,11 +27,12 @@ from hloom.lower.rules import (
 )
 from hloom.lower.rules.elements import Elements, compute, dims_of, every_index
 from hloom.lower.storage import storage_type
+from hloom.records import record
 
 Combiners = Callable[[Computation, bool], tuple[Combiner, Sequence[ElementType]]]
 
 
-@dataclass(frozen=True)
+@record
 class Stored:
     buffer: Buffer
     strides: Dims

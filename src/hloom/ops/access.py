@@ -6,14 +6,14 @@ of a write. Lowering, sharding, cost and explanation all start from here.
 
 from __future__ import annotations
 
-from dataclasses import dataclass
 from typing import Literal
 
 from hloom.ir import Dims, Instruction
 from hloom.ops.indexing import DynamicUpdateSlice, Gather, Scatter
+from hloom.records import record
 
 
-@dataclass(frozen=True)
+@record
 class Axis:
     """One dimension of the operand. A slice element lies at start + batch position + window position."""
 
@@ -32,7 +32,7 @@ class Axis:
         return self.size - self.extent
 
 
-@dataclass(frozen=True)
+@record
 class Access:
     operands: tuple[Instruction, ...]
     indices: tuple[Instruction, ...]

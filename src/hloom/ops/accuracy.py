@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import re
-from dataclasses import dataclass
 
 import ml_dtypes
 
 from hloom.errors import UnsupportedError
 from hloom.ir import ElementType, Instruction
+from hloom.records import record
 
 _LARGEST_RESULT = {
     name: bound
@@ -24,7 +24,7 @@ _ALGORITHM = re.compile(
 )
 
 
-@dataclass(frozen=True)
+@record
 class Accuracy:
     """`|result - exact| <= max(|exact| * max(rtol, ulps * epsilon), atol)`; or else the `highest`."""
 

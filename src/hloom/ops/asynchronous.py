@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Self
 
 from hloom.errors import InvalidError, UnsupportedError
 from hloom.ir import Computation, Instruction, Module, Op, Shape
 from hloom.ops import checks
+from hloom.records import record
 
 __all__ = ["AsyncDone", "AsyncStart", "AsyncUpdate", "synchronous"]
 
@@ -19,7 +19,7 @@ _BARE_OPERAND_AT = {"all-gather": 0, "collective-permute": 0, "copy": 1}
 """Where the operands stand, for the families that do not wrap a single one in a tuple."""
 
 
-@dataclass(frozen=True)
+@record
 class AsyncStart(Op):
     """Begins `work`. `family` is the opcode of that work, or "async" for a call of a computation."""
 
@@ -53,7 +53,7 @@ class AsyncStart(Op):
         return state
 
 
-@dataclass(frozen=True)
+@record
 class AsyncUpdate(Op):
     """Passes begun work along."""
 
@@ -73,7 +73,7 @@ class AsyncUpdate(Op):
         return result
 
 
-@dataclass(frozen=True)
+@record
 class AsyncDone(Op):
     """Waits for begun work, and gives its result."""
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from functools import lru_cache
 
 from hloom.errors import InvalidError
@@ -12,6 +11,7 @@ from hloom.ir.factors import Factors
 from hloom.ir.module import Runs
 from hloom.ops import checks
 from hloom.ops.asynchronous import AsyncStart
+from hloom.records import record
 
 __all__ = [
     "AllGather",
@@ -30,7 +30,7 @@ Groups = tuple[Dims, ...]
 """Lists of devices. No list at all stands for one that holds every device."""
 
 
-@dataclass(frozen=True)
+@record
 class Collective(Op):
     """An op that every device of a group must reach, in the same order."""
 
@@ -41,7 +41,7 @@ class Collective(Op):
         return True
 
 
-@dataclass(frozen=True)
+@record
 class AllReduce(Collective):
     """Combines each operand over a group, and gives every member the result."""
 
@@ -65,7 +65,7 @@ class AllReduce(Collective):
         return [(self.to_apply, sum(operand.size for operand in operands))]
 
 
-@dataclass(frozen=True)
+@record
 class AllGather(Collective):
     """Joins each operand over a group, along one dimension."""
 
@@ -82,7 +82,7 @@ class AllGather(Collective):
         factors.whole_along(self.dimension)
 
 
-@dataclass(frozen=True)
+@record
 class ReduceScatter(Collective):
     """Combines each operand over a group, and gives each member one part of a dimension."""
 
@@ -105,7 +105,7 @@ class ReduceScatter(Collective):
         return [(self.to_apply, sum(operand.size for operand in operands))]
 
 
-@dataclass(frozen=True)
+@record
 class AllToAll(Collective):
     """Sends part `i` of a dimension to member `i`, and joins what arrives along the same dimension."""
 
@@ -130,7 +130,7 @@ class AllToAll(Collective):
         factors.whole_along(self.dimension)
 
 
-@dataclass(frozen=True)
+@record
 class RaggedAllToAll(Collective):
     """Sends runs of rows to each member, which writes them over a copy of its second operand.
 
@@ -155,7 +155,7 @@ class RaggedAllToAll(Collective):
         return output
 
 
-@dataclass(frozen=True)
+@record
 class CollectivePermute(Collective):
     """Sends the operands from each source to its target. A device that is no target gets zeros."""
 
@@ -175,7 +175,7 @@ class CollectivePermute(Collective):
         factors.pointwise()
 
 
-@dataclass(frozen=True)
+@record
 class CollectiveBroadcast(Collective):
     """Gives each member of a group the first member's operands. A device in no group gets zeros."""
 
@@ -191,7 +191,7 @@ class CollectiveBroadcast(Collective):
         factors.pointwise()
 
 
-@dataclass(frozen=True)
+@record
 class PartitionId(Op):
     """Which partition this is."""
 
@@ -203,7 +203,7 @@ class PartitionId(Op):
         return Shape(ElementType.U32)
 
 
-@dataclass(frozen=True)
+@record
 class ReplicaId(Op):
     """Which replica this is."""
 

@@ -4,18 +4,18 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 from hloom.errors import InvalidError
 from hloom.ir import Dims, ElementType, Op, Shape
 from hloom.ir.factors import Factors, Place, Role
 from hloom.ops import checks
 from hloom.ops.window import Window, window_positions
+from hloom.records import record
 
 __all__ = ["Convolution", "Dot"]
 
 
-@dataclass(frozen=True)
+@record
 class Dot(Op):
     """Sums products. The result has the batch dimensions, then the rest of the left, then of the right.
 
@@ -60,7 +60,7 @@ class Dot(Op):
         return 2 * size * math.prod(operands[0].dims[dim] for dim in self.lhs_contracting_dims)
 
 
-@dataclass(frozen=True)
+@record
 class Convolution(Op):
     """Slides a kernel over an input. Its operands are (input, kernel)."""
 

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 from hloom.errors import InvalidError
 from hloom.ir import Computation, ElementType, Op, Shape
 from hloom.ir.module import Runs
 from hloom.ops import checks
+from hloom.records import record
 
 __all__ = [
     "AddDependency",
@@ -23,7 +23,7 @@ __all__ = [
 ]
 
 
-@dataclass(frozen=True)
+@record
 class Tuple(Op):
     """Groups its operands."""
 
@@ -35,7 +35,7 @@ class Tuple(Op):
         return Shape.tuple_of(operands)
 
 
-@dataclass(frozen=True)
+@record
 class GetTupleElement(Op):
     """One element of a tuple."""
 
@@ -53,7 +53,7 @@ class GetTupleElement(Op):
         return operand.elements[self.index]
 
 
-@dataclass(frozen=True)
+@record
 class Call(Op):
     """Runs a computation, or the decomposition of a composite, on its operands."""
 
@@ -64,7 +64,7 @@ class Call(Op):
         return checks.signature("to_apply", self.to_apply, operands)
 
 
-@dataclass(frozen=True)
+@record
 class Fusion(Op):
     """A call that XLA's optimizer meant as one kernel."""
 
@@ -80,7 +80,7 @@ class Fusion(Op):
         return [(self.calls, 1)]
 
 
-@dataclass(frozen=True)
+@record
 class While(Op):
     """Applies `body` to the state for as long as `condition` holds."""
 
@@ -96,7 +96,7 @@ class While(Op):
         return state
 
 
-@dataclass(frozen=True)
+@record
 class Conditional(Op):
     """Runs one branch. Its operands are the selector, then one argument for each branch.
 
@@ -120,7 +120,7 @@ class Conditional(Op):
         return result
 
 
-@dataclass(frozen=True)
+@record
 class AfterAll(Op):
     """A token that is ready once all its operands are."""
 
@@ -131,7 +131,7 @@ class AfterAll(Op):
         return checks.TOKEN
 
 
-@dataclass(frozen=True)
+@record
 class AddDependency(Op):
     """The first operand, once the second is ready."""
 
@@ -142,7 +142,7 @@ class AddDependency(Op):
         return checks.count(operands, 2)[0]
 
 
-@dataclass(frozen=True)
+@record
 class OptimizationBarrier(Op):
     """The identity, which asks that no computation be moved across it."""
 

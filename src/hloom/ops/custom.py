@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 from hloom.errors import InvalidError
 from hloom.ir import Computation, Dims, Instruction, Op, Shape
@@ -12,6 +11,7 @@ from hloom.ops.lapack_flops import call_flops
 from hloom.ops.sorting import TopK
 from hloom.ops.stateful import STATEFUL_RULES
 from hloom.ops.views import Copy
+from hloom.records import record
 
 __all__ = ["CustomCall", "Opaque"]
 
@@ -34,7 +34,7 @@ OUT_OF_BOUNDS = "hloom.out_of_bounds"
 STAND_IN = "unsupported: "
 
 
-@dataclass(frozen=True)
+@record
 class CustomCall(Op):
     """Calls a function that is registered by name."""
 
@@ -86,7 +86,7 @@ class CustomCall(Op):
         return result
 
 
-@dataclass(frozen=True)
+@record
 class Opaque(Op):
     """Any other HLO opcode. It parses and prints, and is refused when run."""
 

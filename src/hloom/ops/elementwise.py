@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 from hloom.errors import InvalidError
 from hloom.ir import Computation, Dims, ElementType, Op, Shape
@@ -11,11 +10,12 @@ from hloom.ir.factors import Factors
 from hloom.ir.module import Runs
 from hloom.ops import checks
 from hloom.ops.accuracy import Accuracy
+from hloom.records import record
 
 __all__ = ["BitcastConvert", "Compare", "Convert", "Elementwise", "Map", "ReducePrecision"]
 
 
-@dataclass(frozen=True)
+@record
 class Function:
     """The signature of an element-wise function."""
 
@@ -63,7 +63,7 @@ FUNCTIONS: dict[str, Function] = {
 _COMPLEX_OF = {ElementType.F32: ElementType.C64, ElementType.F64: ElementType.C128}
 
 
-@dataclass(frozen=True)
+@record
 class Elementwise(Op):
     """One of `FUNCTIONS`.
 
@@ -111,7 +111,7 @@ class Elementwise(Op):
         return size * (2 if self.function in ("fma", "clamp") else 1)
 
 
-@dataclass(frozen=True)
+@record
 class Compare(Op):
     """Compares in `direction`: EQ, NE, LT, LE, GT or GE. The total order ranks NaNs and signed zeros too."""
 
@@ -134,7 +134,7 @@ def check_signedness(comparison: str, direction: str, type: ElementType) -> None
         raise InvalidError(f"the comparison is {comparison}, but the operands are {type}")
 
 
-@dataclass(frozen=True)
+@record
 class Convert(Op):
     """The same values in the result's element type."""
 
@@ -146,7 +146,7 @@ class Convert(Op):
         return operand.with_type(checks.declared_array(given).type)
 
 
-@dataclass(frozen=True)
+@record
 class BitcastConvert(Op):
     """The same bits in the result's element type. The narrower side has one more, innermost, dimension."""
 
@@ -173,7 +173,7 @@ class BitcastConvert(Op):
         factors.alike(range(min(shape.rank for shape in factors.shapes)))
 
 
-@dataclass(frozen=True)
+@record
 class ReducePrecision(Op):
     """Rounds as if through a float with these numbers of bits."""
 
@@ -190,7 +190,7 @@ class ReducePrecision(Op):
         return operand.with_type(operand.type)
 
 
-@dataclass(frozen=True)
+@record
 class Map(Op):
     """Applies a computation on scalars to each element."""
 

@@ -7,7 +7,6 @@ An `info` is an `s32` for each matrix, which is 0 on success.
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import ClassVar
 
 from hloom.errors import InvalidError
@@ -16,6 +15,7 @@ from hloom.ir.factors import Factors
 from hloom.ir.module import Runs
 from hloom.ops import checks
 from hloom.ops.lapack_flops import routine_flops
+from hloom.records import record
 
 __all__ = [
     "CheckedCholesky",
@@ -32,7 +32,7 @@ __all__ = [
 _INT = ElementType.S32
 
 
-@dataclass(frozen=True)
+@record
 class Factorisation(Op):
     """An op of hloom's own, which XLA cannot read."""
 
@@ -47,7 +47,7 @@ class Factorisation(Op):
         return routine_flops(self.ROUTINE, operands) or 0
 
 
-@dataclass(frozen=True)
+@record
 class Lu(Factorisation):
     """LAPACK's `getrf`. Gives L and U in one matrix, the pivots counted from 0, and `info`.
 
@@ -62,7 +62,7 @@ class Lu(Factorisation):
         return Shape.tuple_of([a, Shape(_INT, (*batch, min(m, n))), Shape(_INT, batch)])
 
 
-@dataclass(frozen=True)
+@record
 class PivotsToPermutation(Factorisation):
     """Starts from 0, 1, ..., `size` - 1, and swaps each place in turn with the one that its pivot names.
 
@@ -82,7 +82,7 @@ class PivotsToPermutation(Factorisation):
         factors.alike(range(factors.rank - 1))
 
 
-@dataclass(frozen=True)
+@record
 class CheckedCholesky(Factorisation):
     """LAPACK's `potrf`. Gives the matrix with its factor in place of one triangle, and `info`.
 
@@ -98,7 +98,7 @@ class CheckedCholesky(Factorisation):
         return Shape.tuple_of([a, Shape(_INT, batch)])
 
 
-@dataclass(frozen=True)
+@record
 class Qr(Factorisation):
     """LAPACK's `geqrf`. Gives R with the Householder vectors below it, and their factors."""
 
@@ -110,7 +110,7 @@ class Qr(Factorisation):
         return Shape.tuple_of([a, a.with_dims((*batch, min(m, n)))])
 
 
-@dataclass(frozen=True)
+@record
 class HouseholderProduct(Factorisation):
     """LAPACK's `orgqr`. From Householder vectors and their factors, gives the first columns of Q."""
 
@@ -132,7 +132,7 @@ class HouseholderProduct(Factorisation):
         factors.alike(range(factors.rank - 2))
 
 
-@dataclass(frozen=True)
+@record
 class Eigh(Factorisation):
     """Of a Hermitian matrix, given by one triangle: eigenvectors as columns, rising eigenvalues, and `info`.
 
@@ -148,7 +148,7 @@ class Eigh(Factorisation):
         return Shape.tuple_of([a, Shape(a.type.real, (*batch, n)), Shape(_INT, batch)])
 
 
-@dataclass(frozen=True)
+@record
 class Svd(Factorisation):
     """Gives the falling singular values, U, the adjoint of V, and `info`.
 
@@ -169,7 +169,7 @@ class Svd(Factorisation):
         return Shape.tuple_of([values, a.with_dims(batch + u), a.with_dims(batch + v), Shape(_INT, batch)])
 
 
-@dataclass(frozen=True)
+@record
 class EachMatrix(Op):
     """Applies a function of scalars to each member of a batch. It exists only on the way into lowering.
 

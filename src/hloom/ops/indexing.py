@@ -6,7 +6,6 @@ A comment such as "C4" gives the number of a constraint in the StableHLO specifi
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import NamedTuple
 
 from hloom.errors import InvalidError
@@ -14,11 +13,12 @@ from hloom.ir import Computation, Dims, Op, Shape
 from hloom.ir.module import Runs
 from hloom.ops import checks
 from hloom.ops.checks import listed
+from hloom.records import record
 
 __all__ = ["DynamicSlice", "DynamicUpdateSlice", "Gather", "Scatter"]
 
 
-@dataclass(frozen=True)
+@record
 class Gather(Op):
     """Reads a slice of the operand at each index vector. Its operands are (operand, indices)."""
 
@@ -47,7 +47,7 @@ class Gather(Op):
         return operand.with_dims([next(inner if d in self.offset_dims else outer) for d in range(rank)])
 
 
-@dataclass(frozen=True)
+@record
 class Scatter(Op):
     """Combines updates into a window at each index vector. Its operands are (*inputs, indices, *updates)."""
 
@@ -108,7 +108,7 @@ class Scatter(Op):
         return [(self.to_apply, operands[-1].size)]
 
 
-@dataclass(frozen=True)
+@record
 class DynamicSlice(Op):
     """Reads one slice. Its operands are the array, then a scalar start for each dimension."""
 
@@ -124,7 +124,7 @@ class DynamicSlice(Op):
         return operand.with_dims(self.dynamic_slice_sizes)
 
 
-@dataclass(frozen=True)
+@record
 class DynamicUpdateSlice(Op):
     """Overwrites one slice. Its operands are the array, the update, then a start for each dimension."""
 

@@ -4,17 +4,17 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 from hloom.errors import InvalidError
 from hloom.ir import Dims, ElementType, Op, Shape
 from hloom.ir.factors import Factors
 from hloom.ops import checks
+from hloom.records import record
 
 __all__ = ["Cholesky", "Fft", "TriangularSolve"]
 
 
-@dataclass(frozen=True)
+@record
 class Fft(Op):
     """Transforms the last `len(fft_length)` dimensions. `fft_type` is FFT, IFFT, RFFT or IRFFT."""
 
@@ -49,7 +49,7 @@ class Fft(Op):
         return 5 * min(size, operands[0].size) * max(math.prod(self.fft_length) - 1, 0).bit_length()
 
 
-@dataclass(frozen=True)
+@record
 class Cholesky(Op):
     """Factors each matrix in the last two dimensions."""
 
@@ -69,7 +69,7 @@ class Cholesky(Op):
         return size * operands[0].dims[-1] // 3
 
 
-@dataclass(frozen=True)
+@record
 class TriangularSolve(Op):
     """Solves `a x = b`, or `x a = b`. `transpose_a` is NO_TRANSPOSE, TRANSPOSE or ADJOINT."""
 

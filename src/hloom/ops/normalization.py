@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 from hloom.ir import Op, Shape
 from hloom.ir.factors import Factors, Role
 from hloom.ops import checks
+from hloom.records import record
 
 __all__ = ["BatchNormGrad", "BatchNormInference", "BatchNormTraining"]
 
 
-@dataclass(frozen=True)
+@record
 class BatchNormInference(Op):
     """Normalises by given statistics. Its operands are (operand, scale, offset, mean, variance)."""
 
@@ -32,7 +32,7 @@ class BatchNormInference(Op):
         return 3 * size
 
 
-@dataclass(frozen=True)
+@record
 class BatchNormTraining(Op):
     """Takes (operand, scale, offset), and gives (normalised, mean, variance)."""
 
@@ -51,7 +51,7 @@ class BatchNormTraining(Op):
         return 7 * size
 
 
-@dataclass(frozen=True)
+@record
 class BatchNormGrad(Op):
     """Takes (operand, scale, mean, variance, gradient), and gives the gradients of operand, scale, offset."""
 

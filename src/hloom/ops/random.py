@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 from hloom.errors import InvalidError
 from hloom.ir import Op, Shape
 from hloom.ops import checks
+from hloom.records import record
 
 __all__ = ["RngBitGenerator"]
 
 
-@dataclass(frozen=True)
+@record
 class RngBitGenerator(Op):
     """Takes a state, and gives (next state, random bits).
 

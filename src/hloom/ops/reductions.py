@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 from hloom.errors import InvalidError
 from hloom.ir import Computation, Dims, Op, Shape
@@ -12,11 +11,12 @@ from hloom.ir.factors import Factors, Role
 from hloom.ir.module import Runs
 from hloom.ops import checks
 from hloom.ops.window import Window, WindowDim, window_positions
+from hloom.records import record
 
 __all__ = ["Reduce", "ReduceWindow", "SelectAndScatter"]
 
 
-@dataclass(frozen=True)
+@record
 class Reduce(Op):
     """Folds dimensions away. Its operands are (*inputs, *initial values)."""
 
@@ -45,7 +45,7 @@ class Reduce(Op):
         return [(self.to_apply, operands[0].size)]
 
 
-@dataclass(frozen=True)
+@record
 class ReduceWindow(Op):
     """Folds each place of a window. Its operands are (*inputs, *initial values)."""
 
@@ -71,7 +71,7 @@ class ReduceWindow(Op):
         return [(self.to_apply, size * math.prod(dim.size for dim in self.window))]
 
 
-@dataclass(frozen=True)
+@record
 class SelectAndScatter(Op):
     """Sends each source value to the element that `select` picks in its window.
 

@@ -3,18 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 from hloom.errors import InvalidError
 from hloom.ir import Computation, ElementType, Op, Shape
 from hloom.ir.factors import Factors, Role
 from hloom.ir.module import Runs
 from hloom.ops import checks
+from hloom.records import record
 
 __all__ = ["Sort", "TopK"]
 
 
-@dataclass(frozen=True)
+@record
 class Sort(Op):
     """Sorts its operands together. `to_apply` takes two elements of each in turn, and means "less than"."""
 
@@ -38,7 +38,7 @@ class Sort(Op):
         return [(self.to_apply, size * max(operands[0].dims[self.dimension] - 1, 0).bit_length())]
 
 
-@dataclass(frozen=True)
+@record
 class TopK(Op):
     """Gives (values, positions) of the `k` largest or smallest in the last dimension; ties keep order."""
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
@@ -12,6 +11,7 @@ import numpy as np
 from hloom.ir import Array, ElementType, Op, Shape
 from hloom.ir.factors import Factors
 from hloom.ops import checks
+from hloom.records import record
 
 __all__ = ["Constant", "Iota"]
 
@@ -24,7 +24,7 @@ ELIDED = (
 _HASHED_ELEMENTS = 64
 
 
-@dataclass(frozen=True, eq=False)
+@record(eq=False)
 class Constant(Op):
     """A fixed value.
 
@@ -66,7 +66,7 @@ class Constant(Op):
         factors.pointwise()
 
 
-@dataclass(frozen=True)
+@record
 class Iota(Op):
     """Counts from zero along one dimension."""
 

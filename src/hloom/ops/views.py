@@ -4,17 +4,17 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 from hloom.errors import InvalidError
 from hloom.ir import Dims, Op, Shape
 from hloom.ir.factors import Factors, Role
 from hloom.ops import checks
+from hloom.records import record
 
 __all__ = ["Bitcast", "Broadcast", "Concatenate", "Copy", "Pad", "Reshape", "Reverse", "Slice", "Transpose"]
 
 
-@dataclass(frozen=True)
+@record
 class Broadcast(Op):
     """Repeats the operand, whose dimensions stand at `dimensions` of the result.
 
@@ -45,7 +45,7 @@ class Broadcast(Op):
             factors.add(Role.PARALLEL, [(1, dim), (0, kept[dim])] if dim in kept else [(1, dim)])
 
 
-@dataclass(frozen=True)
+@record
 class Reshape(Op):
     """The same elements in row-major order, in the result's dimensions."""
 
@@ -83,7 +83,7 @@ class Reshape(Op):
                 right[:1] = [(target, want // common)] if want > common else []
 
 
-@dataclass(frozen=True)
+@record
 class Transpose(Op):
     """Dimension `i` of the result is dimension `dimensions[i]` of the operand."""
 
@@ -102,7 +102,7 @@ class Transpose(Op):
             factors.add(Role.PARALLEL, [(0, source), (1, dim)])
 
 
-@dataclass(frozen=True)
+@record
 class Reverse(Op):
     """Reverses the order of elements along some dimensions."""
 
@@ -119,7 +119,7 @@ class Reverse(Op):
         factors.shifted_along(self.dimensions)
 
 
-@dataclass(frozen=True)
+@record
 class Slice(Op):
     """Takes `start:limit:stride` of each dimension."""
 
@@ -151,7 +151,7 @@ class Slice(Op):
                 factors.alike([dim], Role.PARALLEL if kept == size else Role.SHIFTED)
 
 
-@dataclass(frozen=True)
+@record
 class Concatenate(Op):
     """Joins its operands along one dimension."""
 
@@ -173,7 +173,7 @@ class Concatenate(Op):
         factors.shifted_along([self.dimension])
 
 
-@dataclass(frozen=True)
+@record
 class Pad(Op):
     """Puts a scalar before, after and between the elements. Negative `low` or `high` removes elements."""
 
@@ -201,7 +201,7 @@ class Pad(Op):
         )
 
 
-@dataclass(frozen=True)
+@record
 class Copy(Op):
     """The same value, in the result's layout."""
 
@@ -215,7 +215,7 @@ class Copy(Op):
         factors.pointwise()
 
 
-@dataclass(frozen=True)
+@record
 class Bitcast(Op):
     """The operand's bytes, as its layout orders them, read in the result's shape and layout."""
 

@@ -3,17 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 from hloom.errors import InvalidError
 from hloom.ir import Dims
 from hloom.ir.factors import Factors, Place, Role
 from hloom.ops import checks
+from hloom.records import record
 
 __all__ = ["Window", "WindowDim"]
 
 
-@dataclass(frozen=True)
+@record
 class WindowDim:
     """The window along one dimension. The operand is dilated, then padded by `low` and `high`."""
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Protocol
 
@@ -14,12 +13,13 @@ from hloom.backend.artifact import Report
 from hloom.errors import InvalidError, UnsupportedError
 from hloom.ir import Array, Module, Shape
 from hloom.options import Options
+from hloom.records import record
 from hloom.runtime.buffers import conform, dims_of
 from hloom.runtime.calls.externals import Supplier
 from hloom.runtime.status import error_of
 
 
-@dataclass(frozen=True)
+@record
 class Signature:
     """A program as its callers see it, with tuples flattened."""
 

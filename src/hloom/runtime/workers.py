@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from hloom.records import record
 
 
-@dataclass(frozen=True)
+@record
 class Workers:
     count: int
     share: int

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from hloom import ops
 from hloom.errors import InvalidError
 from hloom.formats.hlo.shardy_attributes import frontend_attribute, manual_view, meshes_in, shardings_in
 from hloom.ir import Computation, Instruction, Module, Op, Shape, Sharding
 from hloom.ir.sharding import DimSharding
+from hloom.records import record
 
 _HINTS = frozenset(("Sharding", "xla.sdy.FuncResultSharding", "xla.sdy.PropagationBarrier"))
 _GROUP = "xla.sdy.ShardingGroup"
@@ -19,14 +20,14 @@ _ENTERS = {
 }  # fmt: skip
 
 
-@dataclass(frozen=True)
+@record
 class Constraint(Op):
     """Gives its operand the sharding that its result is annotated with."""
 
     OPCODE = "sharding"
 
 
-@dataclass(frozen=True)
+@record
 class Border(Op):
     """Where an array enters or leaves a manual region, within which each device sees its own part."""
 

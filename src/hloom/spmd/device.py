@@ -12,10 +12,11 @@ from hloom import ops
 from hloom.ir import Array, Computation, Dims, ElementType, Instruction, Op, Shape
 from hloom.options import Options
 from hloom.passes.rewriter import Graph, Sweep, index_type
+from hloom.records import record
 from hloom.spmd.grid import Digits, Grid, replaced
 
 
-@dataclass(frozen=True)
+@record
 class Transfer:
     """A collective of the per-device program, and why it is there."""
 
@@ -38,7 +39,7 @@ class Transfer:
         return self.bytes * (1 + isinstance(self.collective.op, ops.AllReduce))
 
 
-@dataclass(frozen=True)
+@record
 class Decision:
     """For a gather or scatter that could be routed: the bytes that each way to do it would move."""
 

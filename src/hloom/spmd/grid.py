@@ -7,13 +7,13 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
 
 import numpy as np
 
 from hloom.formats.hlo.shardings import print_sharding
 from hloom.ir import Array, Dims, Shape, Sharding
 from hloom.ir.sharding import Axes, DimSharding, Mesh, MeshAxis
+from hloom.records import record
 
 Digits = tuple[int, ...]
 """By their numbers in the grid, major first."""
@@ -40,7 +40,7 @@ def primes(number: int) -> list[int]:
     return found
 
 
-@dataclass(frozen=True)
+@record
 class Placement:
     """A sharding in the grid's terms."""
 

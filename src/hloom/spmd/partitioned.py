@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from hloom import ops
 from hloom.errors import InvalidError
@@ -13,6 +13,7 @@ from hloom.ir import Instruction, Module, Op, Shape, Sharding
 from hloom.ir.module import Verbatim
 from hloom.ops.asynchronous import AsyncStart
 from hloom.ops.collectives import Collective
+from hloom.records import record
 from hloom.spmd.annotations import is_border
 from hloom.spmd.device import Decision, Transfer
 
@@ -20,7 +21,7 @@ _WHOLE_DIMS = "hloom.whole_dims"
 """The frontend attribute that marks a per-device program. Padding hides these sizes from its shapes."""
 
 
-@dataclass(frozen=True)
+@record
 class Spread:
     """A whole argument or result, and how it lies on the devices of one replica."""
 
@@ -50,7 +51,7 @@ class Spread:
         return int(sharding.mesh.position(sharding.unreduced)[partition]) if sharding.unreduced else 0
 
 
-@dataclass(frozen=True)
+@record
 class Partitioned:
     module: Module
     """The program of each device."""

@@ -4,16 +4,17 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from hloom.analysis.combiners import identity
 from hloom.ir import Dims, ElementType, Instruction, Shape
+from hloom.records import record
 from hloom.spmd.device import Device
 from hloom.spmd.grid import Digits, Grid, Tiling, digits_in
 from hloom.spmd.routes import Route, Step, route
 
 
-@dataclass(frozen=True)
+@record
 class Tile:
     """One device's part of a value. Beyond the end of a dimension it may hold anything."""
 

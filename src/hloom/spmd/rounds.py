@@ -9,11 +9,11 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
 
 from hloom import ops
 from hloom.ir import Computation, ElementType, Instruction
 from hloom.passes.rewriter import Graph, Values, index_type
+from hloom.records import record
 from hloom.spmd.device import Device
 from hloom.spmd.grid import Digits
 
@@ -27,7 +27,7 @@ def capacity(count: int, owners: int) -> int:
     return math.ceil(mean + (1 + 2 * math.sqrt(math.log(owners))) * math.sqrt(mean))
 
 
-@dataclass(frozen=True)
+@record
 class Round:
     """Its buffers have the same number of slots for each device of the group."""
 

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
 from functools import lru_cache
 from itertools import product
 from typing import Literal
 
 from hloom.ir import Dims
+from hloom.records import record
 from hloom.spmd.grid import Digits, Tiling, digits_in, primes
 
 Kind = Literal["resize", "slice", "reduce-scatter", "all-reduce", "all-to-all", "permute", "all-gather"]
@@ -17,7 +17,7 @@ _TRIPS: dict[Kind, int] = {"resize": 0, "slice": 0, "all-reduce": 2}
 """How often a device's tile crosses the network, where that is not once."""
 
 
-@dataclass(frozen=True)
+@record
 class Step:
     """One move, and the state after it. "resize" adds or drops the padding of whole dimensions."""
 
@@ -28,7 +28,7 @@ class Step:
     """Of one device's tile."""
 
 
-@dataclass(frozen=True)
+@record
 class Route:
     steps: tuple[Step, ...]
     cost: int

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
 
 from hloom import ops
 from hloom.analysis.combiners import function_in_any_order, identity, recognise
@@ -16,6 +15,7 @@ from hloom.ir import Dims, ElementType, Instruction, Shape
 from hloom.ir.factors import Role
 from hloom.ops.access import Access, access_of
 from hloom.passes.rewriter import Values
+from hloom.records import record
 from hloom.spmd.access import start_of
 from hloom.spmd.device import Device
 from hloom.spmd.grid import Digits
@@ -173,7 +173,7 @@ def _lookup(site: Site, op: ops.Gather) -> Instruction:
     return itinerary.run([table], work)[1]
 
 
-@dataclass(frozen=True)
+@record
 class Arrival:
     """The updates that one round brings to their owner, as the operands of a scatter into its tile."""
 

@@ -3,18 +3,18 @@
 from __future__ import annotations
 
 from collections import Counter
-from dataclasses import dataclass
 
 from hloom import ops
 from hloom.analysis.cost import Cost, cost_of, stated_trips, total_cost
 from hloom.ir import Computation, Instruction, Module
 from hloom.ops.asynchronous import work_of
 from hloom.ops.custom import plain_op
+from hloom.records import record
 from hloom.spmd.annotations import is_border, is_group_hint, is_hint
 from hloom.views.text import amount
 
 
-@dataclass(frozen=True)
+@record
 class Entry:
     instruction: Instruction
     computation: Computation

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
 from functools import cache
 
 import numpy as np
@@ -10,6 +9,7 @@ import numpy as np
 from hloom.builder import Builder
 from hloom.compiler import compile
 from hloom.ir import Instruction
+from hloom.records import record
 
 _SIDES = {"cpu": 384, "cuda": 4096}
 """Of the matrices whose product keeps a back end busy. An emulator's speed says nothing."""
@@ -17,7 +17,7 @@ _ELEMENTS = 1 << 25
 """More floats than a cache holds."""
 
 
-@dataclass(frozen=True)
+@record
 class Speeds:
     gflop_per_second: float
     """Of a product in `f32`."""

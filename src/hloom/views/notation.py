@@ -6,7 +6,6 @@ With plain names, the statements are Python: run each for every value of the var
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
 from itertools import chain, count
 
 import numpy as np
@@ -17,11 +16,12 @@ from hloom.ir import Computation, Instruction, post_order
 from hloom.ops.access import Access, Axis, access_of
 from hloom.ops.custom import STAND_IN
 from hloom.passes.expand.vendors.table import MEANINGS
+from hloom.records import record
 
 _OPERATORS = {"add": "+=", "multiply": "*=", "and": "&=", "or": "|=", "xor": "^="}
 
 
-@dataclass(frozen=True)
+@record
 class Notation:
     copy: str
     """For a write, the statement that starts the result as a copy of the operand."""

@@ -5,11 +5,12 @@ from __future__ import annotations
 import time
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict
 from statistics import median
 from typing import Any
 
 from hloom.backend.artifact import KernelRecord
+from hloom.records import record
 from hloom.runtime.executable import Executable
 from hloom.views.machine import Speeds
 from hloom.views.scopes import Path
@@ -25,7 +26,7 @@ _SCOPE_DEPTH, _LEAST_SHARE = 3, 0.02
 """Which scopes the text lists."""
 
 
-@dataclass(frozen=True)
+@record
 class Call:
     start: int
     nanoseconds: float

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 
 from hloom.backend.artifact import ENTRY
 from hloom.backend.code import METADATA
+from hloom.records import record
 
 _ATTRIBUTES = 'nounwind "min-legal-vector-width"="512" "prefer-vector-width"="512" "no-builtins"'
 _NAME = re.compile(r"@(\w+)")
@@ -16,7 +16,7 @@ _STORE = re.compile(r"store (?!atomic |volatile )(.*, ptr (%\w+)(?:, align \d+)?
 MOST_MERGED_STORES = 128
 
 
-@dataclass(frozen=True)
+@record
 class Definition:
     name: str
     result: str

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 from hloom.cpu.library.sizes import static_programs
@@ -13,6 +13,7 @@ from hloom.errors import InvalidError
 from hloom.formats.hlo.sources import op_name
 from hloom.ir import Array, Module, Shape
 from hloom.options import Options
+from hloom.records import record
 from hloom.runtime.buffers import as_array, conform
 from hloom.runtime.donation import Pairs, pairs_in
 
@@ -20,14 +21,14 @@ _PATH = r"\{([\d\s,]*)\}"
 _PARAMETER = rf"\(\s*(\d+)\s*,\s*{_PATH}"
 
 
-@dataclass(frozen=True)
+@record
 class Function:
     name: str
     module: Module
     options: Options
 
 
-@dataclass(frozen=True)
+@record
 class Library:
     name: str
     target: Target

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from hloom.cpu.emit.interleaved import windows_of
 from hloom.cpu.emit.memory import MOST_INTERLEAVED
@@ -15,6 +15,7 @@ from hloom.loops.functions import extent_of, walk
 from hloom.loops.index import stride_in
 from hloom.loops.nodes import BOOL, CLOSED, INDEX, Buffer, Expr, Type
 from hloom.loops.spaces import extent, power_of_two
+from hloom.records import record
 
 THREADED_CYCLES = 30_000
 """Less work than this stays on the calling thread..."""
@@ -53,7 +54,7 @@ USUAL_TRIPS = 50
 """What a loop is taken to make, if it does not say."""
 
 
-@dataclass(frozen=True)
+@record
 class Machine:
     """Where a kernel will run."""
 

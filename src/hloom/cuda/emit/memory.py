@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Sequence
-from dataclasses import dataclass
 from typing import NamedTuple
 
 from hloom.backend.code import Code, Value, i64
@@ -13,11 +12,12 @@ from hloom.backend.instructions import IN_MEMORY
 from hloom.cuda.device import VECTOR_BYTES
 from hloom.loops.index import terms_of
 from hloom.loops.nodes import BOOL, Buffer, Expr
+from hloom.records import record
 
 GLOBAL, SHARED = "ptr addrspace(1)", "ptr addrspace(3)"
 
 
-@dataclass(frozen=True, eq=False)
+@record(eq=False)
 class Array:
     """A buffer as a kernel has it."""
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import itertools
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
 
 from hloom.backend.code import Code, Value
 from hloom.backend.emitter import Emitter, Scope
@@ -32,11 +31,12 @@ from hloom.loops.functions import walk
 from hloom.loops.index import terms_of
 from hloom.loops.nodes import Buffer, Expr, Type
 from hloom.loops.statements import If, Read, Store, While
+from hloom.records import record
 
 _I32 = Value("", "i32")
 
 
-@dataclass(frozen=True)
+@record
 class Setting:
     """What the phases of a kernel share."""
 

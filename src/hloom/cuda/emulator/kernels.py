@@ -6,7 +6,6 @@ import itertools
 import os
 import random
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,6 +13,7 @@ from numpy.typing import NDArray
 from hloom.cuda.emulator.faults import FaultError, Status
 from hloom.cuda.emulator.threads import MOST_SHARED_BYTES, MOST_THREADS, Region, Report, compiled, fibers
 from hloom.cuda.emulator.translation import Signature, translate
+from hloom.records import record
 
 _MOST_BLOCKS = 2**31 - 1
 _MOST_PARAMETER_BYTES = 32764
@@ -43,7 +43,7 @@ class Module:
         self.kernels = [Kernel(each, self._code[each.name], order) for each in signatures]
 
 
-@dataclass(frozen=True)
+@record
 class Kernel:
     signature: Signature
     address: int

@@ -10,7 +10,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from hloom.cuda.device import FULL, WARP, Device
 from hloom.cuda.kernel import Kernel
@@ -24,6 +24,7 @@ from hloom.loops.nodes import Buffer, Expr, counter, integer
 from hloom.loops.program import Scan
 from hloom.loops.spaces import Roots, Variables, extent, power_of_two
 from hloom.loops.statements import Store
+from hloom.records import record
 
 IN_FLIGHT = 64
 """A thread loads up to so many bytes before it waits for any."""
@@ -31,7 +32,7 @@ COLUMN_TURNS = 8
 """The tiles in a part, where a thread has it alone."""
 
 
-@dataclass(frozen=True)
+@record
 class _Tile:
     """Each warp of a group takes a stretch, in rounds of `width` neighbours for each lane."""
 

@@ -2,19 +2,18 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
 from hloom.cuda.kernel import Kernel
 from hloom.cuda.schedule.widths import placed
 from hloom.loops.build import minimum
 from hloom.loops.functions import extent_of
 from hloom.loops.nodes import Expr
 from hloom.loops.spaces import Variables
+from hloom.records import record
 
 Place = dict[Expr, Expr]
 
 
-@dataclass(frozen=True)
+@record
 class Side:
     """One side of a tile: a numbered stretch of `size` points of the variables' space."""
 
@@ -28,7 +27,7 @@ class Side:
         return placed(self.variables, minimum(number, pieces - 1), width), number < pieces
 
 
-@dataclass(frozen=True)
+@record
 class Point:
     slow: Expr
     fast: Expr

@@ -9,7 +9,7 @@ import struct
 import zipfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import IO, Any
 
@@ -19,13 +19,14 @@ import safetensors
 from hloom.formats.arrays.files import read_npy_header, reporting_damage, safetensors_dtype
 from hloom.formats.arrays.names import Unordered, in_parameter_order, true_dtype
 from hloom.ir import Array, Dims, Module
+from hloom.records import record
 
 _CHUNK_BYTES = 1 << 24
 _CHECKED_BYTES = 1 << 20
 _MAX_HEADER_BYTES = 100_000_000
 
 
-@dataclass(frozen=True)
+@record
 class StoredArray:
     path: Path
     shape: Dims

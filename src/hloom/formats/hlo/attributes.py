@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
 from difflib import get_close_matches
 from functools import cache
 from typing import Any
@@ -20,6 +19,7 @@ from hloom.ir import Computation, ElementType, Instruction, Op
 from hloom.ops import OP_CLASSES
 from hloom.ops.checks import listed
 from hloom.ops.elementwise import FUNCTIONS, check_signedness
+from hloom.records import record
 
 Attributes = dict[str, str]
 Lookup = Callable[[str], Computation]
@@ -31,7 +31,7 @@ CALLEE_ATTRIBUTES = (
 )  # fmt: skip
 
 
-@dataclass(frozen=True)
+@record
 class _Spelling:
     """How one attribute holds one field of an op, or a tuple of several."""
 

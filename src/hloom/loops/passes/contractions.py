@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from hloom.loops import prim
 from hloom.loops.build import is_term, term
@@ -12,6 +12,7 @@ from hloom.loops.index import stride_in
 from hloom.loops.nodes import Expr, counter
 from hloom.loops.program import Map
 from hloom.loops.spaces import Roots, Variables, extent, fuse, merge
+from hloom.records import record
 
 
 def multiply_add(total: Expr, a: Expr, b: Expr) -> Expr:
@@ -22,7 +23,7 @@ def _multiply_then_add(total: Expr, a: Expr, b: Expr) -> Expr:
     return total + a * b
 
 
-@dataclass(frozen=True)
+@record
 class Product:
     """`sum` adds left * right over `depth`. Only `left` varies with `row`, and only `right` with `column`."""
 

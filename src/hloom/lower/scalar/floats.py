@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from fractions import Fraction
 from functools import cache
 
@@ -12,6 +11,7 @@ from hloom.loops import build, prim
 from hloom.loops.build import bitcast, const, fma, select
 from hloom.loops.functions import Function, shortcut
 from hloom.loops.nodes import Expr, Operand, Type
+from hloom.records import record
 
 Pair = tuple[Expr, Expr]
 """A number held as the sum of a float and a much smaller one."""
@@ -20,7 +20,7 @@ PI = Fraction("3.14159265358979323846264338327950288419716939937510582097494459"
 LN2 = Fraction("0.693147180559945309417232121458176568075500134360255254120680009")
 
 
-@dataclass(frozen=True)
+@record
 class Format:
     mantissa: int
     bias: int

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
 from functools import cache
 
 import ml_dtypes
@@ -15,12 +14,13 @@ from hloom.loops.build import bitcast, cast, const, select
 from hloom.loops.functions import Function, shortcut
 from hloom.loops.nodes import Expr, Type
 from hloom.lower.scalar.floats import is_nan
+from hloom.records import record
 
 F32, U32 = Type.F32, Type.U32
 _HIGH_HALF = 0xFFFF0000
 
 
-@dataclass(frozen=True)
+@record
 class _Encoding:
     """Of a float of up to 8 bits. Codes are without the sign, except for a NaN that takes the place of -0."""
 

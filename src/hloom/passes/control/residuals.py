@@ -7,8 +7,6 @@ small inputs too, and has readers make the row from them. The large stack then d
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
 from hloom import ops
 from hloom.analysis.combiners import recognise
 from hloom.analysis.counters import unchanged_state
@@ -20,13 +18,14 @@ from hloom.options import Options
 from hloom.passes.rewriter import Graph, Values, rewrite
 from hloom.passes.simplify.folding import is_literal
 from hloom.passes.updates.in_place import MIN_ELEMENTS
+from hloom.records import record
 
 _MAX_STEPS = 32
 _SAVING = 4
 """How many times fewer elements than a row its inputs must have."""
 
 
-@dataclass(frozen=True)
+@record
 class _Recipe:
     """How a loop's body makes a row of one of its stacks."""
 

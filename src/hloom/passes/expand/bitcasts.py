@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
 
 from hloom import limits, ops
 from hloom.errors import UnsupportedError
 from hloom.ir import Dims, ElementType, Instruction, Shape
 from hloom.ir.storage import COMBINED, storage_of
 from hloom.passes.rewriter import Graph
+from hloom.records import record
 
 
-@dataclass(frozen=True)
+@record
 class _Tiling:
     """One level of tiles. An array is reshaped to `merged`, padded, reshaped to `split` and transposed."""
 

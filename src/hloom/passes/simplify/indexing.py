@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
 import numpy as np
 
 from hloom import ops
@@ -14,6 +12,7 @@ from hloom.passes.expand.decompose import as_result, is_pointwise, mapped
 from hloom.passes.rewriter import Graph, Values, index_type
 from hloom.passes.simplify.folding import small_value_of, splat_of
 from hloom.passes.simplify.views import is_unit_reshape, long_dims, placed, strided
+from hloom.records import record
 
 SMALL_WINDOW = 256
 """Up to this many elements, it costs little to read a window before writing it."""
@@ -84,7 +83,7 @@ def index_components(graph: Graph, access: Access) -> list[Instruction]:
     return [graph.reshape(part, before + after) for part in parts]
 
 
-@dataclass(frozen=True)
+@record
 class _Box:
     """The elements of a regular access, for each dimension of its operand."""
 

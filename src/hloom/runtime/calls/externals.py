@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import ctypes
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from hloom.backend.artifact import ExternalCall
@@ -12,6 +11,7 @@ from hloom.errors import Error, InvalidError
 from hloom.ir import Array, Instruction, Shape
 from hloom.ops import CustomCall
 from hloom.ops.custom import leaf_positions
+from hloom.records import record
 from hloom.runtime.buffers import address_of, conform, empty_in_layout, viewer, words
 from hloom.runtime.calls.callbacks import Callback
 from hloom.runtime.status import error_of
@@ -21,7 +21,7 @@ _POINTERS = ctypes.POINTER(ctypes.c_int64)
 SIGNATURE = ctypes.CFUNCTYPE(ctypes.c_int32, ctypes.c_void_p, _POINTERS, _POINTERS)
 
 
-@dataclass(frozen=True)
+@record
 class External:
     """The addresses of `struct External`, and whatever must live for them to stay good."""
 

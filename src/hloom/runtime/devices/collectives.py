@@ -9,7 +9,6 @@ from __future__ import annotations
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -21,6 +20,7 @@ from hloom.backend.artifact import ExternalCall
 from hloom.errors import InvalidError
 from hloom.ir import Array, Computation, Dims, ElementType, Instruction, Module, Shape
 from hloom.ops.collectives import Collective
+from hloom.records import record
 from hloom.runtime.calls.externals import External, call_error, in_place_external
 from hloom.runtime.executable import Executable
 
@@ -32,7 +32,7 @@ _SMALL_BYTES = 1 << 14
 """Up to this size for a whole group, an all-reduce takes one exchange and not two."""
 
 
-@dataclass(frozen=True)
+@record
 class Combiner:
     function: str | None
     """Its name, if it is a known one."""

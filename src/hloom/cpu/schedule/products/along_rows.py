@@ -5,8 +5,6 @@ Lanes run along the sum, so the matrix is read where it lies and dequantised onc
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
 from hloom.cpu.schedule.bands import STREAMED_BAND_BYTES, band_count
 from hloom.cpu.schedule.costs import CACHE_BYTES, Machine
 from hloom.cpu.schedule.maps.lanes import schedule_map
@@ -21,6 +19,7 @@ from hloom.loops.passes.unrolling import jammed, unroll, with_fields_apart, with
 from hloom.loops.program import Map
 from hloom.loops.spaces import Variables, extent
 from hloom.loops.statements import Nest
+from hloom.records import record
 
 FEW_ROWS = 8
 """Up to so many rows do not repay turning the other factor."""
@@ -35,7 +34,7 @@ STRANDS = 4
 """A large matrix is read in so many places at once, since memory delivers one stream slowly."""
 
 
-@dataclass(frozen=True)
+@record
 class AlongRows:
     sums: list[Expr]
     """They add up to the product. No loop over the fields of the matrix's elements is left in them."""

@@ -6,7 +6,7 @@ one band of the matrix after another is swept from side to side.
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import NamedTuple
 
 from hloom.cpu.emit.memory import CACHE_LINE
@@ -24,6 +24,7 @@ from hloom.loops.passes.unrolling import jammed, unroll, with_fields_unrolled
 from hloom.loops.program import Map
 from hloom.loops.spaces import Roots, Variables, extent, folds_in, fuse
 from hloom.loops.statements import Block, For, Nest, Read, Statement, Store
+from hloom.records import record
 
 FEW_ROWS = 8
 """More repay packing the matrix for register tiles..."""
@@ -41,7 +42,7 @@ SUMS_BYTES = 128 << 10
 """Long runs of the matrix matter more than that the sums stay in the nearest cache."""
 
 
-@dataclass(frozen=True)
+@record
 class Stream:
     """A sum of products. Only one factor varies with `rows`, and only the matrix with `column`."""
 

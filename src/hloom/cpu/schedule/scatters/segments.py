@@ -7,7 +7,7 @@ a chain that ends within an element adds what it has. No size depends on how the
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from hloom.cpu.schedule.costs import CACHE_BYTES, MOST_PREPARED_BYTES, Estimate, Machine, native_lanes
 from hloom.cpu.schedule.nests import loops
@@ -23,6 +23,7 @@ from hloom.loops.passes.packing import Pack
 from hloom.loops.program import Map, Scan
 from hloom.loops.spaces import Roots, extent, folds_in, fuse
 from hloom.loops.statements import Block, For, If, Nest, Read, Store
+from hloom.records import record
 
 LEAST_TRIPS = 12
 """For each thread that would share the scatter. Sorting costs about five scatters, on one thread."""
@@ -31,7 +32,7 @@ LONGEST_CHAIN = 256
 _REASON = "a scatter's updates, sorted once before the loop"
 
 
-@dataclass(frozen=True)
+@record
 class _Chains:
     """So many blocks of chains, with a chain in each lane."""
 
@@ -53,7 +54,7 @@ class _Chains:
         )
 
 
-@dataclass(frozen=True)
+@record
 class _Tables:
     order: Buffer
     """For each slot: its update. Spare slots repeat the first, and nothing reads their totals."""

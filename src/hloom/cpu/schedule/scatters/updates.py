@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import operator
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import reduce
 
 from hloom.cpu.schedule.costs import CACHE_BYTES, PREFETCH_ROWS, Machine, native_lanes
@@ -32,9 +32,10 @@ from hloom.loops.statements import (
     Statement,
     Store,
 )
+from hloom.records import record
 
 
-@dataclass(frozen=True)
+@record
 class Scatter:
     """`outer` loops, in order, around updates that run in lanes along `row` if there is one."""
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
 
 from hloom.cpu.target import Target
 from hloom.loops.build import assume, cast, minimum
@@ -12,13 +11,14 @@ from hloom.loops.nodes import INDEX, Buffer, Expr, Type, integer
 from hloom.loops.rows import RowsToSort
 from hloom.loops.statements import FIRST, LAST, TASK, Nest
 from hloom.loops.writer import Integer, Writer
+from hloom.records import record
 
 FIRST_CACHE = 32 << 10
 SMALLEST_PART = 8192
 """A thread that shares a row takes at least this many of its elements."""
 
 
-@dataclass(frozen=True)
+@record
 class Rows(RowsToSort):
     target: Target
     threads: int
@@ -56,7 +56,7 @@ def nest(nests: list[Nest], schedule: str, units: int, cycles: float) -> Iterato
     nests.append(Nest(code.body, units, int(cycles), schedule=schedule))
 
 
-@dataclass(frozen=True)
+@record
 class Part:
     """The share of one row that the code being written works on."""
 
@@ -67,7 +67,7 @@ class Part:
     stop: Expr
 
 
-@dataclass(frozen=True)
+@record
 class Phase:
     """Steps that run in order, for some turns. Each is told the turn, and sees all that earlier ones did."""
 

@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 from hloom.cuda.device import FULL, WARP, Device
 from hloom.cuda.kernel import Kernel
@@ -25,6 +24,7 @@ from hloom.loops.passes.contractions import Product, as_product
 from hloom.loops.program import Map
 from hloom.loops.spaces import Variables, extent, power_of_two
 from hloom.loops.statements import Store
+from hloom.records import record
 
 LEAST_SIDE = 8
 LEAST_PRODUCTS = 1 << 18
@@ -43,7 +43,7 @@ def with_sum(step: Map, total: Expr) -> Map:
     return step.rebuilt(rewrite(step.expressions, lambda old, new: total if old.op is prim.RESULT else new))
 
 
-@dataclass(frozen=True)
+@record
 class _Shape:
     """A block's tile, a thread's, and how many terms a slab has."""
 

@@ -7,7 +7,6 @@ runs are as long as what is wanted of them, each merge drops its upper half.
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 
 from hloom.cuda.device import WARP, Device
 from hloom.cuda.kernel import Kernel
@@ -16,6 +15,7 @@ from hloom.loops.build import binary, maximum, minimum, select
 from hloom.loops.nodes import Buffer, Expr, Type
 from hloom.loops.spaces import power_of_two
 from hloom.loops.statements import Store
+from hloom.records import record
 
 MOST_RECORDS = 4096
 MOST_BYTES = 32 << 10
@@ -31,7 +31,7 @@ def longest(types: Sequence[Type]) -> int:
     return min(MOST_RECORDS, power_of_two(MOST_BYTES // sum(each.bytes for each in types) + 1) // 2)
 
 
-@dataclass(frozen=True)
+@record
 class Network:
     rows: int
     length: int

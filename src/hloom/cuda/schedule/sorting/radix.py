@@ -7,7 +7,6 @@ tile by ballots, puts it in order in shared memory, and stores each digit's elem
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 
 from hloom.cuda.device import WARP
 from hloom.cuda.kernel import Kernel
@@ -21,6 +20,7 @@ from hloom.loops.keys import Keys
 from hloom.loops.nodes import INDEX, Buffer, Expr, Type, counter, integer
 from hloom.loops.program import Scan
 from hloom.loops.statements import Store
+from hloom.records import record
 
 BITS = 8
 DIGITS = 1 << BITS
@@ -55,7 +55,7 @@ def _adding(type: Type, count: int) -> Combiner:
     return Combiner(function, True, (integer(0, type),) * count)
 
 
-@dataclass(frozen=True)
+@record
 class _Pass:
     rows: Rows
     keys: Keys

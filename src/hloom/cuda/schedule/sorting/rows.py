@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
 from hloom.loops.functions import Function
 from hloom.loops.keys import Keys
 from hloom.loops.nodes import Buffer, Type, variable
 from hloom.loops.rows import RowsToSort
+from hloom.records import record
 
 
-@dataclass(frozen=True)
+@record
 class Rows(RowsToSort):
     @property
     def place_type(self) -> Type:

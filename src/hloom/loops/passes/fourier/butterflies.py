@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Sequence
-from dataclasses import dataclass
 from functools import reduce
 
 import numpy as np
@@ -14,12 +13,13 @@ from hloom.loops import build
 from hloom.loops.complexes import Complex
 from hloom.loops.nodes import Expr, Operand, Type
 from hloom.loops.passes.fourier.roots import divisors, products, roots_of_unity
+from hloom.records import record
 
 MOST_ROOTS = 1 << 15
 """A larger table is split into two, whose entries are multiplied."""
 
 
-@dataclass(frozen=True)
+@record
 class Butterflies:
     type: Type
     has_fma: bool

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
 from functools import lru_cache
 
 import numpy as np
@@ -11,6 +10,7 @@ import numpy as np
 from hloom.ir import Array
 from hloom.loops.complexes import Complex
 from hloom.loops.nodes import Buffer, Expr, Type
+from hloom.records import record
 
 _KEPT_TABLES = 32
 """Transforms of one length share their tables."""
@@ -25,7 +25,7 @@ def roots_of_unity(powers: Array, order: int, type: Type) -> Array:
     return roots
 
 
-@dataclass(frozen=True)
+@record
 class Table:
     """Complex constants: all the real parts, and then all the imaginary ones."""
 

@@ -7,7 +7,7 @@ is broadcast. Formulas that are element-wise therefore serve the unrolled forms 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -15,12 +15,13 @@ import numpy as np
 from hloom import ops
 from hloom.ir import Dims, ElementType, Instruction, Shape
 from hloom.passes.rewriter import Graph, Values
+from hloom.records import record
 
 ROWS, COLUMNS = 0, 1
 INT = ElementType.S32
 
 
-@dataclass(frozen=True)
+@record
 class Space:
     """Where arrays are made, and how their dimensions are ordered."""
 
@@ -70,7 +71,7 @@ class Space:
         return self.within(self.graph, self.graph.repeat(count, [each.node for each in state], body))
 
 
-@dataclass(frozen=True, eq=False)
+@record(eq=False)
 class Array:
     space: Space
     node: Instruction

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from types import ModuleType
 
@@ -17,6 +17,7 @@ from hloom.passes.expand.linalg.arrays import COLUMNS, INT, ROWS, Array, Space, 
 from hloom.passes.expand.linalg.calls import as_lapack_call
 from hloom.passes.expand.linalg.limits import Limits
 from hloom.passes.rewriter import Graph, Values, rewrite
+from hloom.records import record
 
 _KINDS = (ops.Cholesky, ops.TriangularSolve, *ops.Factorisation.__subclasses__())
 _VECTORS: dict[type[Op], set[int]] = {ops.Eigh: {0}, ops.Svd: {1, 2}}
@@ -75,7 +76,7 @@ def _work(op: Op, m: int, n: int, vectors: bool) -> int:
     return short * (12 + 4 * long + 3 * short * vectors)
 
 
-@dataclass(frozen=True)
+@record
 class _Site:
     graph: Graph
     limits: Limits

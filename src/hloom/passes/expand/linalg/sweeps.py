@@ -7,15 +7,15 @@ rows of any matrix towards being orthogonal. Both rotate the rows of further mat
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from functools import partial
 
 from hloom.passes.expand.linalg.arrays import COLUMNS, ROWS, Array, where
 from hloom.passes.expand.linalg.formulas import Rotation, is_coupled
 from hloom.passes.expand.linalg.unrolled import Matrix, dot, each_matrix, squares
+from hloom.records import record
 
 
-@dataclass(frozen=True)
+@record
 class Method:
     two_sided: bool
     floor: float = 0

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import math
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cache
 from typing import Any
 
@@ -15,6 +15,7 @@ from scipy.linalg import cython_blas, cython_lapack
 from hloom.backend.artifact import ExternalCall
 from hloom.errors import InvalidError, UnsupportedError
 from hloom.ir import Array, Dims, ElementType, Layout, Shape
+from hloom.records import record
 from hloom.runtime.buffers import ALIGNMENT, address_of, strides_of, words
 from hloom.runtime.calls.attributes import read_attributes
 from hloom.runtime.calls.externals import External, call_error, capsule_address
@@ -40,7 +41,7 @@ def routine_address(name: str) -> int:
     return capsule_address(cython_lapack.__pyx_capi__.get(name) or cython_blas.__pyx_capi__[name])
 
 
-@dataclass(frozen=True)
+@record
 class Ref:
     """One matrix's part of a buffer, or scratch, or a constant."""
 
@@ -54,7 +55,7 @@ class Ref:
         return replace(self, offset=self.offset + elements * self.type.bytes, size=self.size - elements)
 
 
-@dataclass(frozen=True)
+@record
 class Work:
     """Stands for two arguments, a workspace and its size, which the routine itself is asked for."""
 
