@@ -247,3 +247,8 @@ def test_a_long_body_overlaps_its_last_vector_unless_it_works_in_place(monkeypat
     x = floats(20003)
     agrees(looped, x)
     assert ("for vector" in text_of(module_of(looped, x), "loops")) != in_place
+
+
+@pytest.mark.parametrize("turn", [jnp.rot90, lambda x: jnp.rot90(x, 3), lambda x: x[::-1, ::-1].T + x.T])
+def test_rotations_are_turned_in_registers(turn):
+    assert "turned in registers" in schedules(agrees(turn, floats(67, 45)))

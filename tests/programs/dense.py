@@ -10,7 +10,7 @@ from hloom.ir import Shape
 from . import arithmetic, indexing
 from .exactness import ASSOCIATIVE
 from .scope import T
-from .views import VIEWS, reshaped, shaped, transposed
+from .views import VIEWS, reshaped, shaped, transposed, view
 
 _MOST_SORTED = 60_000
 
@@ -203,6 +203,13 @@ def convolution(s):
     _product(
         s, ops.Convolution(window, *orders, feature_groups, batch_groups), lhs, rhs, math.prod(sizes[1][1:])
     )
+
+
+def layers(s):
+    """A convolution, and ops that may keep its layout."""
+    convolution(s)
+    for _ in range(s.pick(1, 2, 4)):
+        s.pick(view, arithmetic.elementwise, arithmetic.elementwise, reduce_window)(s)
 
 
 def filter_gradient(s):

@@ -26,6 +26,7 @@ from hloom.passes.control.slp import bundle_scalars
 from hloom.passes.expand.flatten import flatten
 from hloom.passes.expand.inline import inline_calls, refuse_unsupported
 from hloom.passes.expand.linalg.raising import raise_linear_algebra
+from hloom.passes.layout.channels import sink_transposes
 from hloom.passes.layout.products import prepare_products
 from hloom.passes.simplify.dead_code import remove_dead_code
 from hloom.passes.simplify.sweep import simplify
@@ -52,6 +53,7 @@ PIPELINE: tuple[tuple[str, Callable[[Module, Options], Module]], ...] = (
     ("dense-updates", dissolve_updates),
     ("bundles", bundle_scalars),
     ("products", prepare_products),
+    ("channels", sink_transposes),
     ("hoist", hoist_invariants),
     ("inversion", guard_inner_loops),
     ("clean-up", remove_dead_code),

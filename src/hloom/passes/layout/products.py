@@ -114,18 +114,9 @@ def _prepare(graph: Graph, op: ops.Convolution, node: Instruction) -> Instructio
         )
         return graph.add(op, (image, kernel), node.shape)
     rank, features = image.shape.rank, kernel.shape.dims[op.kernel_dims[0]]
-    spatial = tuple(range(1, rank - 1))
-    last = (0, rank - 1, *spatial)
     groups = op.feature_group_count * op.batch_group_count
-    if features // groups >= LEAST_FEATURES and (op.input_dims, op.output_dims) != (last, last):
-        filters = (rank - 1, rank - 2, *range(rank - 2))
-        image, kernel = (
-            _moved(graph, image, op.input_dims, last),
-            _moved(graph, kernel, op.kernel_dims, filters),
-        )
-        turned = replace(op, input_dims=last, kernel_dims=filters, output_dims=last)
-        shape = node.shape.with_dims(node.shape.dims[dim] for dim in _permutation(op.output_dims, last))
-        return _moved(graph, graph.add(turned, (image, kernel), shape), last, op.output_dims)
+    if features // groups >= LEAST_FEATURES and (turned := with_features_last(graph, op, node)):
+        return turned
     plain = tuple(replace(dim, low=0, high=0, base_dilation=1) for dim in op.window)
     if plain == op.window:
         return None
@@ -135,6 +126,18 @@ def _prepare(graph: Graph, op: ops.Convolution, node: Instruction) -> Instructio
     zero = ops.constant(0, image.shape.type)
     padded = graph.make(pad, image, graph.add(zero.op, (), zero.shape))
     return graph.add(replace(op, window=plain), (padded, kernel), node.shape)
+
+
+def with_features_last(graph: Graph, op: ops.Convolution, node: Instruction) -> Instruction | None:
+    """Between transposes, unless it has them last already."""
+    (image, kernel), rank = node.operands, node.shape.rank
+    last, filters = (0, rank - 1, *range(1, rank - 1)), (rank - 1, rank - 2, *range(rank - 2))
+    if (op.input_dims, op.output_dims) == (last, last):
+        return None
+    operands = _moved(graph, image, op.input_dims, last), _moved(graph, kernel, op.kernel_dims, filters)
+    turned = replace(op, input_dims=last, kernel_dims=filters, output_dims=last)
+    shape = node.shape.with_dims(node.shape.dims[dim] for dim in _permutation(op.output_dims, last))
+    return _moved(graph, graph.add(turned, operands, shape), last, op.output_dims)
 
 
 def _permutation(old: Dims, new: Dims) -> Dims:

@@ -24,9 +24,16 @@ LEAST_PREFETCHED_BYTES = 2 * CACHE_BYTES
 MOST_UNROLLED_NODES = 24
 
 
-def _crosswise(nodes: list[Expr], row: Expr, column: Expr) -> list[Expr]:
-    loads = (each for each in nodes if each.op is prim.LOAD and stride_in(each.args[0], row) == 1)
+def _crosswise(nodes: list[Expr], row: Expr, column: Expr, way: int = 1) -> list[Expr]:
+    loads = (each for each in nodes if each.op is prim.LOAD and stride_in(each.args[0], row) == way)
     return [each for each in loads if abs(stride_in(each.args[0], column) or 0) > MOST_INTERLEAVED]
+
+
+def _read_forwards(step: Map) -> Map | None:
+    """With a loop reversed that reads rows backwards, as a rotation or a flipped filter does."""
+    *others, column = step.variables
+    row = next((each for each in others if _crosswise(step.nodes, each, column, -1)), None)
+    return None if row is None else step.rebuilt(substitute(step.expressions, {row: row.hi - row}))
 
 
 def _with_longer_row(step: Map, row: Expr) -> Map | None:
@@ -48,6 +55,8 @@ def schedule_transpose(step: Map, machine: Machine) -> list[Nest] | None:
     if stride_in(step.stores[0].position, column := variables[-1]) != 1:
         return None
     row = next((each for each in reversed(variables[:-1]) if _crosswise(nodes, each, column)), None)
+    if row is None and (forwards := _read_forwards(step)):
+        return schedule_transpose(forwards, machine)
     if row is None or (row is variables[-2] and extent(column) <= MOST_INTERLEAVED):  # stores interleave
         return None
     if extent(row) < LEAST_SIDE <= extent(column) and (joined := _with_longer_row(step, row)):

@@ -5,7 +5,9 @@ from __future__ import annotations
 from dataclasses import replace
 
 from hloom.cpu.schedule.costs import Machine
-from hloom.loops.functions import extent_of, rewrite
+from hloom.loops import prim
+from hloom.loops.functions import extent_of, rewrite, walk
+from hloom.loops.index import stride_in
 from hloom.loops.nodes import Expr
 from hloom.loops.passes.contractions import (
     Product,
@@ -50,7 +52,9 @@ def with_small_factor_packed(product: Product, lanes: int) -> Product:
     Packing across the grain takes about half a cycle an element, and the results are then stored singly.
     """
     rows, depth, along = extent(product.row), extent_of(product.depth), product.depth[-1]
-    if not is_contiguous(product.right, along) or product.left.free - product.right.free != {product.row}:
+    loads = [each for each in walk([product.right]) if each.op is prim.LOAD and along in each.free]
+    is_along = {stride_in(each.args[0], along) for each in loads} == {1}
+    if not is_along or product.left.free - product.right.free != {product.row}:
         return product
     idle_lanes = -rows % lanes / lanes / 2
     if idle_lanes + 8 * rows / depth >= 0.5 or extent(product.column) < 4 * rows:

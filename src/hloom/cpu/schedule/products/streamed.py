@@ -80,7 +80,7 @@ def as_stream(whole: Expr, variables: Variables, machine: Machine) -> Stream | N
         return None
     if extent_of(matrices[0].free) < LEAST_ELEMENTS or folds_in(walk(whole.args)):
         return None
-    if extent_of(rows) > FEW_ROWS and not _packs_slowly(whole, column, machine):
+    if extent_of(rows) > FEW_ROWS and not _packs_slowly(whole, matrices[0], column, machine):
         return None
     loads = [each for each in walk(matrices) if each.op is prim.LOAD and column in each.free]
     if any(stride_in(each.args[0], column) != 1 for each in loads):
@@ -91,8 +91,8 @@ def as_stream(whole: Expr, variables: Variables, machine: Machine) -> Stream | N
     return Stream(whole, rows, column, loads)
 
 
-def _packs_slowly(whole: Expr, column: Expr, machine: Machine) -> bool:
-    is_large = min(extent(column), extent_of(whole.folding.variables)) >= LEAST_SIDE
+def _packs_slowly(whole: Expr, matrix: Expr, column: Expr, machine: Machine) -> bool:
+    is_large = min(extent(column), extent_of(matrix.free - {column})) >= LEAST_SIDE
     is_far = machine.footprint > SHARED_CACHE_BYTES // 2
     return is_large and is_far and whole.type.is_float and len(whole.initial) == 1
 
