@@ -129,15 +129,15 @@ def program_ir(
 def stage_text(program: Program, options: Options, target: Target, stage: str) -> str:
     if stage == "loops":
         items = list(_schedule(program, options, target))
-        return "\n".join(show_items(items, program, partial(_lines, program)))
+        return "\n".join(show_items(items, program, _lines))
     code, machine = _whole(_driver(Functions(program, target), options))
     return str(code if stage == "llvm" else machine.emit_assembly(code))
 
 
-def _lines(program: Program, stage: Stage, indent: str) -> Iterator[str]:
+def _lines(stage: Stage, indent: str) -> Iterator[str]:
     tiles = f", tiles of {stage.tile}" if stage.tile else ""
     yield f"{indent}stage of {stage.grains} grains, {stage.tasks} tasks{tiles}:"
     for kernel in stage.kernels:
         name, nest = kernel.step.origin[-1].name, kernel.nest
         yield f"{indent}  kernel {name}, {nest.units} units ({nest.schedule}):"
-        yield from show_block(kernel.nest.body, indent + "    ", program.home)
+        yield from show_block(kernel.nest.body, indent + "    ", kernel.home)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import cycle
@@ -16,6 +16,9 @@ from hloom.loops.functions import Combiner, Function, substitute, walk
 from hloom.loops.nodes import Buffer, Expr
 from hloom.loops.statements import Store
 from hloom.records import record
+
+Homes = Callable[[Buffer], Buffer]
+"""For each buffer that some code names, the one whose memory is meant."""
 
 
 @dataclass(eq=False)

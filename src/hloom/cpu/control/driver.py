@@ -80,26 +80,20 @@ class Driver:
     def _branching(self, item: Branching[Stage], code: Code, pointer_to: Pointers) -> None:
         if isinstance(item.step, Loop):
             test = self._block(item.blocks[0], code.nested(), pointer_to)
-            goes_on = StatementEmitter(test, pointer_to, self.program, self.target)(item.step.selector)
+            goes_on = StatementEmitter(test, pointer_to, self.program.home, self.target)(item.step.selector)
             body = self._block(item.blocks[1], code.nested(), pointer_to)
             if may_run_long(item.step, item):
                 poll(body)
             code.repeat(test, goes_on, body)
             return
-        choice = StatementEmitter(code, pointer_to, self.program, self.target)(item.step.selector)
+        choice = StatementEmitter(code, pointer_to, self.program.home, self.target)(item.step.selector)
         code.switch(choice, [self._block(block, code.nested(), pointer_to) for block in item.blocks])
 
     def _stage(self, stage: Stage, code: Code, pointer_to: Pointers) -> None:
         kernel = stage.kernels[0]
         if stage.is_inline:
-            emit(
-                kernel.nest.body,
-                code,
-                pointer_to,
-                (i64(0), i64(kernel.nest.units), i64(0)),
-                self.program,
-                self.target,
-            )
+            span = i64(0), i64(kernel.nest.units), i64(0)
+            emit(kernel.nest.body, code, pointer_to, span, kernel.home, self.target)
         elif not stage.has_tasks:
             self.functions.call(kernel, code, pointer_to)
         else:

@@ -18,6 +18,7 @@ from hloom.cpu.tiling.stages import Stage
 from hloom.loops.forms import Form
 from hloom.loops.nodes import Buffer
 from hloom.loops.program import Program
+from hloom.loops.statements import Nest
 
 _Callee = tuple[str, list[Buffer]]
 """A function's name, and the buffers that it is given."""
@@ -33,8 +34,11 @@ class Functions:
         """Callees first."""
         self._names: dict[tuple[str, str, bool], str] = {}
         self._callees: dict[Kernel, _Callee] = {}
-        self._forms: dict[Hashable, tuple[_Callee, list[Buffer]]] = {}
-        """For each form of kernel: its function, and the buffers that it was emitted for."""
+        self._bodies: dict[Nest, tuple[int, list[Buffer]]] = {}
+        """For each nest: the number of its form, and the buffers that it names."""
+        self._numbers: dict[Hashable, int] = {}
+        self._functions: dict[Hashable, tuple[_Callee, list[Buffer]]] = {}
+        """For each form of kernel: its function, and the memory that it was emitted for."""
 
     def define(
         self, kind: str, result: str, parameters: str, body: str, frame: Frame, is_glue: bool = False
@@ -61,11 +65,14 @@ class Functions:
         code.do(f"call void {name}({joined([*map(pointer_to, parameters), *span])})")
 
     def _callee(self, kernel: Kernel, takes_span: bool) -> _Callee:
-        form = Form(kernel.nest.body, kernel.nest.units, takes_span)
-        form.add(*map(self.program.home, form.buffers))
-        known = self._forms.get(key := form.key)
+        if kernel.nest not in self._bodies:
+            body = Form(kernel.nest.body, kernel.nest.units)
+            self._bodies[kernel.nest] = self._numbers.setdefault(body.key, len(self._numbers)), body.buffers
+        number, named = self._bodies[kernel.nest]
+        form = Form(number, takes_span, *map(kernel.home, named))
+        known = self._functions.get(key := form.key)
         if known is None:
-            known = self._forms[key] = self._kernel(kernel, takes_span), form.buffers
+            known = self._functions[key] = self._kernel(kernel, takes_span), form.buffers
         (name, parameters), own = known[0], dict(zip(known[1], form.buffers, strict=True))
         return name, [each if each.kind == "constant" else own[each] for each in parameters]
 
@@ -73,11 +80,11 @@ class Functions:
         parameters: dict[Buffer, Value] = {}
 
         def parameter(buffer: Buffer) -> Value:
-            return parameters.setdefault(self.program.home(buffer), Value(f"%p{len(parameters)}", "ptr"))
+            return parameters.setdefault(buffer, Value(f"%p{len(parameters)}", "ptr"))
 
         body = Code(TargetFrame(self.target))
         span = SPAN if takes_span else (i64(0), i64(kernel.nest.units), i64(0))
-        emit(kernel.nest.body, body, parameter, span, self.program, self.target)
+        emit(kernel.nest.body, body, parameter, span, kernel.home, self.target)
         body.do("ret void")
         declared = joined([*parameters.values(), *(SPAN if takes_span else ())])
         return self.define("kernel", "void", declared, body.text(), body.frame), list(parameters)

@@ -216,7 +216,7 @@ def _shuffled(emitter: ValueEmitter, node: Expr, scope: Scope) -> Value | None:
     start, picks = found
     count = max(picks) + 1
     if start.op is prim.CONST and buffer.size <= MOST_SHUFFLED:
-        home = emitter.program.home(buffer)
+        home = emitter.home_of(buffer)
         count = memory.padded_size(home) if home.kind == "temporary" else buffer.size
     if (buffer, start, count) not in scope.known:
         place = memory.Place(buffer, emitter.pointer_to(buffer), emitter(start), count, 1)

@@ -15,7 +15,6 @@ from hloom.cpu.target import Target
 from hloom.loops import prim
 from hloom.loops.functions import Function, walk
 from hloom.loops.nodes import INDEX, counter
-from hloom.loops.program import Program
 
 LEAST_NODES = 24
 
@@ -45,7 +44,7 @@ def _defined(
     tables = {each: Value(f"%t{n}", "ptr") for n, each in enumerate(dict.fromkeys(function.tables))}
     lane = counter("lane", lanes)
     scope = Scope(code, 1, Lanes(lane, lane, lanes, None, None) if lanes > 1 else None)
-    (result,) = kind(code, tables.__getitem__, Program([], [], []), target).call(function, arguments, scope)
+    (result,) = kind(code, tables.__getitem__, lambda table: table, target).call(function, arguments, scope)
     code.do(f"ret {result}")
     text = f"({', '.join(map(str, (*arguments, *tables.values())))}) #0 {{\n{code.text()}\n}}"
     head = f"{result.type} @rare{hashlib.sha256(text.encode()).hexdigest()[:16]}"

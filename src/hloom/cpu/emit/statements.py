@@ -18,7 +18,7 @@ from hloom.loops import prim
 from hloom.loops.functions import Function, walk
 from hloom.loops.index import stride_in
 from hloom.loops.nodes import INDEX, Buffer, Expr
-from hloom.loops.program import Program
+from hloom.loops.program import Homes
 from hloom.loops.statements import (
     FIRST,
     LAST,
@@ -46,7 +46,7 @@ def emit(
     code: Code,
     pointer_to: Callable[[Buffer], Value],
     span: Sequence[Value],
-    program: Program,
+    home_of: Homes,
     target: Target,
 ) -> None:
     """Adds the block to the code. `span` has the values of FIRST, LAST and TASK."""
@@ -54,14 +54,14 @@ def emit(
 
     def pointer(buffer: Buffer) -> Value:
         if buffer.kind != "local":
-            return pointer_to(buffer)
+            return pointer_to(home_of(buffer))
         if buffer not in locals_:
             locals_[buffer] = code.frame.allocate(
                 IN_MEMORY[buffer.type], buffer.size, 64 if buffer.bytes >= 64 else 16
             )
         return locals_[buffer]
 
-    emitter = StatementEmitter(code, pointer, program, target)
+    emitter = StatementEmitter(code, pointer, home_of, target)
     emitter.windows = cache(
         lambda: windows_of(walk(e for s in statements_in(block) for e in expressions_of(s)))
     )

@@ -17,16 +17,16 @@ from hloom.loops import prim
 from hloom.loops.functions import Function
 from hloom.loops.index import linear, terms_of
 from hloom.loops.nodes import INDEX, Buffer, Expr, integer, variable
-from hloom.loops.program import Program
+from hloom.loops.program import Homes
 from hloom.loops.statements import LANE
 
 
 class ValueEmitter(Emitter):
     def __init__(
-        self, code: Code, pointer_to: Callable[[Buffer], Value], program: Program, target: Target
+        self, code: Code, pointer_to: Callable[[Buffer], Value], home_of: Homes, target: Target
     ) -> None:
         super().__init__(code, spellings_for(target))
-        self.pointer_to, self.program, self.target = pointer_to, program, target
+        self.pointer_to, self.home_of, self.target = pointer_to, home_of, target
         self.windows: Callable[[], Mapping[Expr, Window]] = dict
         """Of all the loads that will be emitted."""
         self.special |= {
@@ -69,7 +69,7 @@ class ValueEmitter(Emitter):
 
     def ends_in_padding(self, place: memory.Place) -> bool:
         """Whether a whole vector may be moved. LLVM keeps no buffer in registers that meets a mask."""
-        home = self.program.home(place.buffer)
+        home = self.home_of(place.buffer)
         if place.stride != 1 or place.start.ref.startswith("%") or home.kind != "temporary":
             return False
         return int(place.start.ref) + place.lanes <= memory.padded_size(home)

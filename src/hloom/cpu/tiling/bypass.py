@@ -11,9 +11,8 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
 from hloom.cpu.schedule.costs import CACHE_BYTES, SHARED_CACHE_BYTES, Machine
-from hloom.cpu.tiling.kernels import Kernel
+from hloom.cpu.tiling.kernels import Kernel, Usage
 from hloom.cpu.tiling.stages import Stage
-from hloom.loops.forms import Form, Pattern
 from hloom.loops.index import stride_in
 from hloom.loops.nodes import Buffer, Expr
 from hloom.loops.program import Program
@@ -38,12 +37,12 @@ def bypass_caches(stage: Stage, program: Program, uses: Counter[Buffer], machine
         is_done = buffer.kind == "result" and uses[buffer] == 1 + len(others) and _has_large_results(program)
         if not is_done and (others or buffer.bytes <= SHARED_CACHE_BYTES):
             continue
-        if first.only_fills or not (stream := _only_stream(first, buffer, program)):
+        if first.only_fills or not (stream := _only_stream(first, buffer)):
             continue
         if not others:
             _bypass(first, stream)
         elif buffer in stage.streamed and _can_share_a_copy(first, others, buffer):
-            _write_through(stage, buffer, first, program)
+            _write_through(stage, buffer, first)
         else:
             continue
         stage.streamed = [each for each in stage.streamed if each is not buffer]
@@ -54,11 +53,11 @@ def _has_large_results(program: Program) -> bool:
     return sum(each.bytes for each in program.results if each.kind == "result") > SHARED_CACHE_BYTES // 4
 
 
-def _only_stream(kernel: Kernel, buffer: Buffer, program: Program) -> Store | None:
+def _only_stream(kernel: Kernel, buffer: Buffer) -> Store | None:
     """The store by which the kernel writes the buffer line after line, if it touches it in no other way."""
     if len(kernel.positions[buffer]) > 1:
         return None
-    return next((each for each in _streams(kernel.nest.body) if program.home(each.buffer) is buffer), None)
+    return next((each for each in _streams(kernel.nest.body) if kernel.home(each.buffer) is buffer), None)
 
 
 def _streams(block: Block, outer: Variables = ()) -> Iterator[Store]:
@@ -91,10 +90,8 @@ def _run(position: Expr, order: Variables) -> int:
 
 def _can_share_a_copy(first: Kernel, others: Sequence[Kernel], buffer: Buffer) -> bool:
     writers = [each for each in others if buffer in each.writes]
-    return (
-        sum(each.nest.cycles for each in writers) * LEAST_SHARE <= first.nest.cycles
-        and all(isinstance(s, For | Store) for each in writers for s in statements_in(each.nest.body))
-        and all(Pattern(each.nest).is_open for each in (first, *others))
+    return sum(each.nest.cycles for each in writers) * LEAST_SHARE <= first.nest.cycles and all(
+        isinstance(s, For | Store) for each in writers for s in statements_in(each.nest.body)
     )
 
 
@@ -103,17 +100,24 @@ def _bypass(kernel: Kernel, stream: Store) -> None:
     kernel.nest = replace(kernel.nest, body=body)
 
 
-def _write_through(stage: Stage, buffer: Buffer, first: Kernel, program: Program) -> None:
+def _write_through(stage: Stage, buffer: Buffer, first: Kernel) -> None:
     copy = Buffer(buffer.name, buffer.type, buffer.size, reason="a tile of a result that bypasses the caches")
 
     def on_copy(kernel: Kernel) -> Kernel:
-        def twice(store: Store) -> list[Store]:
-            original = replace(store, buffer=buffer, bypasses=kernel is first)
-            return [store, original] if store.buffer is copy else [store]
+        original = buffer.twin(buffer.name)
 
-        named = Form(kernel.nest).buffers
-        nest = Pattern(kernel.nest).on({e: copy if program.home(e) is buffer else e for e in named})
-        return Kernel(replace(nest, body=_with_stores(nest.body, twice)), kernel.step, program)
+        def home(named: Buffer) -> Buffer:
+            return (
+                buffer if named is original else copy if kernel.home(named) is buffer else kernel.home(named)
+            )
+
+        def twice(store: Store) -> list[Store]:
+            through = replace(store, buffer=original, bypasses=kernel is first)
+            return [store, through] if home(store.buffer) is copy else [store]
+
+        return Kernel(
+            Usage(replace(kernel.nest, body=_with_stores(kernel.nest.body, twice))), kernel.step, home
+        )
 
     stage.kernels = [on_copy(each) if buffer in each.positions else each for each in stage.kernels]
     stage.shrunk.add(copy)

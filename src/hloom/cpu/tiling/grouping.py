@@ -5,14 +5,15 @@ from __future__ import annotations
 import itertools
 import math
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from functools import cache
 
 from hloom.backend.items import Branching, Item
 from hloom.cpu.schedule.costs import CACHE_BYTES, THREADED_CYCLES, USUAL_TRIPS, Machine
 from hloom.cpu.schedule.nests import is_balanced
 from hloom.cpu.schedule.repeats import Scheduler
-from hloom.cpu.tiling.kernels import Kernel
+from hloom.cpu.tiling.kernels import Kernel, Usage
 from hloom.cpu.tiling.preparation import Level, outermost_place, prepare
 from hloom.cpu.tiling.stages import Stage, alignment
 from hloom.loops.nodes import Buffer
@@ -43,7 +44,7 @@ def group(
     the blocks that the steps stand in, outermost first.
     """
     items: list[Item[Stage]] = []
-    schedule, proofs = Scheduler(machine), dict[Hashable, bool]()
+    schedule, usage_of = Scheduler(machine, program.home), cache(Usage)
     for step in steps:
         if isinstance(step, Control):
             items.append(_branching(step, program, machine, uses, levels, items))
@@ -52,8 +53,9 @@ def group(
         else:
             made: dict[Buffer, int] = {}
             uses.subtract(touched_by(step, program))
-            for nest in schedule(step):
-                kernel = Kernel(nest, step, program, proofs)
+            nests, home = schedule(step)
+            for nest in nests:
+                kernel = Kernel(usage_of(nest), step, home)
                 uses.update(kernel.positions.keys())
                 depth = outermost_place(kernel, levels, made)
                 made |= dict.fromkeys(kernel.writes, depth)

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 
 from hloom.loops import prim
 from hloom.loops.functions import extent_of, substitute, walk
 from hloom.loops.nodes import Buffer, Expr, counter
-from hloom.loops.program import Program, Step
+from hloom.loops.program import Homes, Step
 from hloom.loops.statements import (
     LAST,
     TASK,
@@ -38,69 +38,81 @@ def _stores_constant(statement: Statement) -> bool:
     return isinstance(statement, Store) and statement.value.op is prim.CONST
 
 
-class Kernel:
-    """A nest, with where it reads and writes."""
+class Usage:
+    """Where a nest reads and writes, by its own names for buffers. Like kernels share one."""
 
-    def __init__(
-        self, nest: Nest, step: Step, program: Program, proofs: dict[Hashable, bool] | None = None
-    ) -> None:
-        """Kernels that were scheduled as one have the same positions, and so can share `proofs`."""
-        self._proofs = {} if proofs is None else proofs
-        self.nest, self.step = nest, step
+    def __init__(self, nest: Nest) -> None:
+        self.nest = nest
         self.positions: dict[Buffer, list[Expr | None]] = defaultdict(list)
         self.writes: set[Buffer] = set()
         statements = list(statements_in(nest.body))
         nodes = walk(each for statement in statements for each in expressions_of(statement))
         self.is_anonymous = TASK not in nodes
-        """Whether its result is the same whichever task runs a unit."""
         self.size = len(nodes) + len(statements)
         self.is_straight = all(_runs_once(each, nest.units) for each in (*statements, *nodes))
-        """Whether it has no loop left once vectors are taken into account."""
         lane_values = {
             name: value
             for s in statements
             if isinstance(s, EachLane)
             for name, value in zip(s.variables, s.values)
         }
-        self._owned = {program.home(buffer) for buffer in nest.owned}
-        self._local: dict[tuple[Buffer, int], bool] = {}
         for load in nodes:
             if load.op in (prim.LOAD, prim.PREFETCH) and load.buffer.kind != "local":
-                self.positions[program.home(load.buffer)] += load.args[:1] if load.op is prim.LOAD else []
+                self.positions[load.buffer] += load.args[:1] if load.op is prim.LOAD else []
         for statement in statements:
             if isinstance(statement, Store | Read | Append) and statement.buffer.kind != "local":
-                buffer = program.home(statement.buffer)
-                self.positions[buffer].append(
-                    None
-                    if isinstance(statement, Append)
-                    else substitute([statement.position], lane_values)[0]
-                )
+                at = None if isinstance(statement, Append) else statement.position
+                if lane_values and at is not None:
+                    (at,) = substitute([at], lane_values)
+                self.positions[statement.buffer].append(at)
                 if not isinstance(statement, Read):
-                    self.writes.add(buffer)
+                    self.writes.add(statement.buffer)
         acts = [each for each in statements if not isinstance(each, For)]
         self.only_fills = len(self.positions) == len(acts) == 1 and _stores_constant(acts[0])
+        self._proofs: dict[Hashable, bool] = {}
+
+    def stays_within(self, positions: Sequence[Expr | None], size: int, grains: int) -> bool:
+        key = size, grains, *positions
+        if key not in self._proofs:
+            self._proofs[key] = self._prove(positions, size, grains)
+        return self._proofs[key]
+
+    def _prove(self, positions: Sequence[Expr | None], size: int, grains: int) -> bool:
+        unit, known = self.nest.unit, [each for each in positions if each is not None]
+        if unit is None or size % grains or len(known) < len(positions):
+            return False
+        units, share, grain = self.nest.units // grains, size // grains, counter("grain", grains)
+        at = grain * units + counter("unit", units)
+        placed = substitute(known, dict.fromkeys((unit, *self.nest.unit_parts), at))
+        start = grain * share
+        return all(offset.lo >= 0 and offset.hi < share for offset in (each - start for each in placed))
+
+
+class Kernel:
+    """A nest, on the memory that `home` gives for each buffer that it names."""
+
+    def __init__(self, usage: Usage, step: Step, home: Homes) -> None:
+        self.usage, self.nest, self.step, self.home = usage, usage.nest, step, home
+        self.positions: dict[Buffer, list[Expr | None]] = {}
+        for buffer, positions in usage.positions.items():
+            self.positions.setdefault(home(buffer), []).extend(positions)
+        self.writes = set(map(home, usage.writes))
+        self.size, self.only_fills = usage.size, usage.only_fills
+        self.is_anonymous = usage.is_anonymous
+        """Whether its result is the same whichever task runs a unit."""
+        self.is_straight = usage.is_straight
+        """Whether it has no loop left once vectors are taken into account."""
+        self._owned = set(map(home, self.nest.owned))
+
+    def name_for(self, buffer: Buffer) -> Buffer:
+        """For code that is added to the nest, in which the buffer itself may stand for another."""
+        name, home = buffer.twin(buffer.name), self.home
+        self.home = lambda each: buffer if each is name else home(each)
+        return name
 
     def is_local(self, buffer: Buffer, grains: int) -> bool:
         """Whether, with units and buffer both cut into so many grains, each grain stays within its own."""
-        if (buffer, grains) not in self._local:
-            self._local[buffer, grains] = buffer in self._owned or self._stays_within(buffer, grains)
-        return self._local[buffer, grains]
-
-    def _stays_within(self, buffer: Buffer, grains: int) -> bool:
-        unit, positions = self.nest.unit, [each for each in self.positions[buffer] if each is not None]
-        if unit is None or buffer.size % grains or len(positions) < len(self.positions[buffer]):
-            return False
-        names, units, share = (unit, *self.nest.unit_parts), self.nest.units // grains, buffer.size // grains
-        key = names, grains, units, share, *positions
-        if key in self._proofs:
-            return self._proofs[key]
-        grain = counter("grain", grains)
-        at = grain * units + counter("unit", units)
-        placed = substitute(positions, dict.fromkeys(names, at))
-        self._proofs[key] = all(
-            offset.lo >= 0 and offset.hi < share for offset in (each - grain * share for each in placed)
-        )
-        return self._proofs[key]
+        return buffer in self._owned or self.usage.stays_within(self.positions[buffer], buffer.size, grains)
 
     def conflicts(self, other: Kernel) -> set[Buffer]:
         return (self.writes & other.positions.keys()) | (other.writes & self.positions.keys())

@@ -9,19 +9,21 @@ from hloom.cpu.schedule.costs import CACHE_BYTES
 from hloom.cpu.schedule.prefetch import prefetch_streams, stream_of, with_hints
 from hloom.cpu.tiling.stages import Stage
 from hloom.loops.nodes import Buffer
-from hloom.loops.program import Program
-from hloom.loops.statements import (
-    Prefetch,
-)
+from hloom.loops.statements import Nest, Prefetch
+
+Hinted = dict[tuple[Nest, frozenset[Buffer]], Nest]
+"""Nests with hints, by the plain nest and its large buffers, so that like kernels go on sharing one."""
 
 
-def fetch_ahead(stage: Stage, program: Program) -> None:
+def fetch_ahead(stage: Stage, hinted: Hinted) -> None:
     large = {buffer for buffer in stage.buffers if buffer.bytes > 2 * CACHE_BYTES} - stage.shrunk
     large -= _fetch_next_tile(stage, stage.streamed)
     for kernel in stage.kernels:
         if not large.isdisjoint(kernel.positions):
-            body = prefetch_streams(kernel.nest.body, lambda buffer: program.home(buffer) in large)
-            kernel.nest = replace(kernel.nest, body=body)
+            nest, own = kernel.nest, frozenset(x for x in kernel.usage.positions if kernel.home(x) in large)
+            if (nest, own) not in hinted:
+                hinted[nest, own] = replace(nest, body=prefetch_streams(nest.body, own.__contains__))
+            kernel.nest = hinted[nest, own]
 
 
 def _fetch_next_tile(stage: Stage, buffers: Sequence[Buffer]) -> set[Buffer]:
@@ -34,6 +36,6 @@ def _fetch_next_tile(stage: Stage, buffers: Sequence[Buffer]) -> set[Buffer]:
     alike, tile = [buffer for buffer in buffers if buffer.size == size], size // stage.grains * stage.tile
     if tile * sum(buffer.type.bytes for buffer in alike) > CACHE_BYTES // 4:
         return set()
-    hints = [Prefetch(buffer, streams[host].position + tile, soon=False) for buffer in alike]
+    hints = [Prefetch(host.name_for(buffer), streams[host].position + tile, soon=False) for buffer in alike]
     host.nest = replace(host.nest, body=with_hints(host.nest.body, hints))
     return set(alike)

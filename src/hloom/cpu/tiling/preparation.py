@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 
 from hloom.backend.items import Branching, Item
 from hloom.cpu.schedule.costs import MOST_PREPARED_BYTES
-from hloom.cpu.tiling.kernels import Kernel
+from hloom.cpu.tiling.kernels import Kernel, Usage
 from hloom.cpu.tiling.stages import Stage
 from hloom.loops.build import const
 from hloom.loops.nodes import Buffer, Type, integer
@@ -56,7 +56,7 @@ def prepare(kernel: Kernel, levels: Sequence[Level], depth: int, program: Progra
 
     def setting(buffers: Sequence[Buffer], value: int) -> Stage:
         stores = [Store(buffer, integer(0), const(value, buffer.type)) for buffer in buffers]
-        return Stage([Kernel(Nest(stores, schedule="scalar"), kernel.step, program)], 1)
+        return Stage([Kernel(Usage(Nest(stores, schedule="scalar")), kernel.step, program.home)], 1)
 
     done = Buffer("prepared", Type.I32, 1, reason="whether an operand has been packed")
     # One element is written, since memory lasts for all trips only if its use begins before the loop.

@@ -5,12 +5,13 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 
 from hloom.backend.items import Branching, Item
 from hloom.cpu.schedule.costs import CACHE_BYTES, Machine
 from hloom.cpu.tiling.bypass import bypass_caches
 from hloom.cpu.tiling.grouping import group, touched_by, trips_of
-from hloom.cpu.tiling.prefetch import fetch_ahead
+from hloom.cpu.tiling.prefetch import Hinted, fetch_ahead
 from hloom.cpu.tiling.stages import Stage
 from hloom.loops.nodes import Buffer
 from hloom.loops.program import Program, steps_in
@@ -32,6 +33,7 @@ def build_stages(program: Program, machine: Machine) -> Iterator[Item[Stage]]:
     """Gives each item as soon as no later one can change it."""
     uses = Counter(buffer for step in steps_in(program.steps) for buffer in touched_by(step, program))
     waiting: list[Item[Stage]] = []
+    settled = partial(_settled, program=program, machine=machine, uses=uses, hinted={})
     shared_cycles = serial_cycles = 0
     for item in group(program.steps, program, machine, uses):
         waiting.append(item)
@@ -41,13 +43,13 @@ def build_stages(program: Program, machine: Machine) -> Iterator[Item[Stage]]:
             else:
                 serial_cycles += stage.cycles * own.runs
         if shared_cycles >= WAKING_CYCLES:
-            yield from (_settled(each, program, machine, uses, alone=False) for each in waiting)
+            yield from (settled(each, alone=False) for each in waiting)
             waiting.clear()
-    yield from (_settled(each, program, machine, uses, serial_cycles > SLEEPING_CYCLES) for each in waiting)
+    yield from (settled(each, alone=serial_cycles > SLEEPING_CYCLES) for each in waiting)
 
 
 def _settled(
-    item: Item[Stage], program: Program, machine: Machine, uses: Counter[Buffer], alone: bool
+    item: Item[Stage], program: Program, machine: Machine, uses: Counter[Buffer], hinted: Hinted, alone: bool
 ) -> Item[Stage]:
     stages = list(_stages_in([item], machine))
     serial = (stage for stage, own in stages if own.runs > 1 and not own.shares(stage.cycles))
@@ -60,7 +62,7 @@ def _settled(
         _settle(stage, uses, replace(own, threads=1) if stays else own)
         if machine.target.is_x86:  # Arm's processors notice a stream by themselves
             bypass_caches(stage, program, uses, machine)
-        fetch_ahead(stage, program)
+        fetch_ahead(stage, hinted)
     return item
 
 
