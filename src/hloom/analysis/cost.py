@@ -44,7 +44,11 @@ def total_cost(computation: Computation) -> Cost:
     if computation not in _totals:
         alike: dict[object, list[Instruction]] = defaultdict(list)
         for each in computation.instructions:
-            key = (each.op, id(each.shape), *[id(x.shape) for x in each.operands]) if each.op.PLAIN else each
+            key = (
+                (each.op.key, id(each.shape), *[id(x.shape) for x in each.operands])
+                if each.op.PLAIN
+                else each
+            )
             alike[key].append(each)
         _totals[computation] = sum((cost_of(each[0]) * len(each) for each in alike.values()), Cost())
     return _totals[computation]

@@ -24,30 +24,37 @@ class Arena:
     """For each buffer that is swapped: which word of the arena holds its present address."""
 
 
-def plan_arena(items: Sequence[Item[Unit]], program: Program, on_stack: Collection[Buffer]) -> Arena:
-    spans: dict[Buffer, list[int]] = {}
-    sizes: dict[Buffer, int] = {}
-    clock = itertools.count()
+class _Lives:
+    """When each temporary is first and last needed, and its size."""
 
-    def visit(items: Sequence[Item[Unit]]) -> set[Buffer]:
+    def __init__(self, program: Program, on_stack: Collection[Buffer]) -> None:
+        self.spans: dict[Buffer, list[int]] = {}
+        self.sizes: dict[Buffer, int] = {}
+        self._program, self._on_stack, self._clock = program, on_stack, itertools.count()
+
+    def visit(self, items: Sequence[Item[Unit]]) -> set[Buffer]:
         seen: set[Buffer] = set()
         for item in items:
-            start = next(clock)
-            touched = [b for b in buffers_of(item, program) if b.kind == "temporary" and b not in on_stack]
+            start, buffers = next(self._clock), buffers_of(item, self._program)
+            touched = [each for each in buffers if each.kind == "temporary" and each not in self._on_stack]
             for buffer in touched:
-                spans.setdefault(buffer, [start, start])[1] = start
-                sizes[buffer] = item.room_for(buffer) if isinstance(item, Unit) else buffer.bytes
+                self.spans.setdefault(buffer, [start, start])[1] = start
+                self.sizes[buffer] = item.room_for(buffer) if isinstance(item, Unit) else buffer.bytes
             seen.update(touched)
             if isinstance(item, Branching):
-                inside = set(touched).union(*map(visit, item.blocks))
-                end = next(clock)
+                inside = set(touched).union(*map(self.visit, item.blocks))
+                end = next(self._clock)
                 for buffer in inside if isinstance(item.step, Loop) else ():
-                    if spans[buffer][0] <= start:  # it comes from before the loop, so every trip needs it
-                        spans[buffer][1] = end
+                    if self.spans[buffer][0] <= start:  # from before the loop, so every trip needs it
+                        self.spans[buffer][1] = end
                 seen |= inside
         return seen
 
-    visit(items)
+
+def plan_arena(items: Sequence[Item[Unit]], program: Program, on_stack: Collection[Buffer]) -> Arena:
+    lives = _Lives(program, on_stack)
+    lives.visit(items)
+    spans, sizes = lives.spans, lives.sizes
     rings = _rings(items, program)
     for ring in {id(each): each for each in rings.values()}.values():
         joint = [min(spans[buffer][0] for buffer in ring), max(spans[buffer][1] for buffer in ring)]

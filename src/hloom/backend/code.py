@@ -24,7 +24,8 @@ class Value(NamedTuple):
         return {"float": 32, "double": 64}.get(self.element) or int(self.element[1:])
 
     def __str__(self) -> str:
-        return f"{self.type} {self.ref}"
+        ref, element, lanes = self
+        return f"{element} {ref}" if lanes == 1 else f"<{lanes} x {element}> {ref}"
 
 
 def i64(number: int) -> Value:

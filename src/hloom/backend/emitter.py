@@ -48,7 +48,25 @@ class Scope:
 
 
 Step = Callable[[Scope, list[Value]], Sequence[Value]]
+Span = tuple[Value, Value]
+Run = Callable[[Scope, Span, list[Value]], list[Value]]
 _depth = attrgetter("depth")
+
+
+class _Homes(dict[frozenset[Expr], Scope]):
+    """For some variables, the innermost scope that binds one of them."""
+
+    def __init__(self, top: Scope) -> None:
+        self._top, self._scopes = top, dict[Expr, Scope]()
+
+    def bind(self, name: Expr, scope: Scope) -> None:
+        if self._scopes.get(name, scope) is not scope:
+            self.clear()
+        self._scopes[name] = scope
+
+    def __missing__(self, free: frozenset[Expr]) -> Scope:
+        found = self[free] = max(map(self._scopes.__getitem__, free), key=_depth, default=self._top)
+        return found
 
 
 class Emitter(ABC):
@@ -59,18 +77,7 @@ class Emitter(ABC):
         self.top, self._spellings = Scope(code), spellings
         self.varying: set[Expr] = set()
         """The variables that are vectors."""
-        self.special: dict[Prim, Callable[[Expr, Scope], Value]] = {
-            prim.CONST: lambda node, scope: literal(node),
-            prim.FOLD: self._fold,
-            prim.LOAD: self.load,
-            prim.RARELY: self._rarely,
-            prim.RESULT: lambda node, scope: scope.known[node.args[0], node.which],
-            prim.SUM: self._sum,
-            **dict.fromkeys((prim.CALL, prim.SHORTCUT), self.by_definition),
-        }
-        """The nodes that are more than one spelling of their arguments."""
-        self._scopes: dict[Expr, Scope] = {}
-        self._homes: dict[frozenset[Expr], Scope] = {}
+        self._homes = _Homes(self.top)
 
     @abstractmethod
     def load(self, node: Expr, scope: Scope) -> Value: ...
@@ -79,33 +86,29 @@ class Emitter(ABC):
         return element_of(node, lanes + self.narrows_indices)
 
     def bind(self, name: Expr, value: Value, scope: Scope) -> None:
-        if self._scopes.get(name, scope) is not scope:
-            self._homes.clear()
-        self._scopes[name], scope.known[name] = scope, value
+        self._homes.bind(name, scope)
+        scope.known[name] = value
         (self.varying.add if value.lanes > 1 else self.varying.discard)(name)
 
     def home(self, node: Expr) -> Scope:
-        found = self._homes.get(node.free)
-        if found is None:
-            scopes = map(self._scopes.__getitem__, node.free)
-            found = self._homes[node.free] = max(scopes, key=_depth, default=self.top)
-        return found
+        return self._homes[node.free]
 
     def __call__(self, root: Expr) -> Value:
-        stack, home = [root], self.home
-        if found := home(root).known.get(root):
+        homes = self._homes
+        if found := homes[root.free].known.get(root):
             return found
+        stack = [root]
         while stack:
             node = stack[-1]
-            scope = home(node)
+            scope = homes[node.free]
             if node not in scope.known:
-                missing = [each for each in self._inputs(node) if each not in home(each).known]
+                missing = [each for each in self._inputs(node) if each not in homes[each.free].known]
                 if missing:
                     stack += reversed(missing)
                     continue
                 scope.known[node] = self._emit(node, scope)
             stack.pop()
-        return home(root).known[root]
+        return homes[root.free].known[root]
 
     def widened(self, node: Expr, lanes: int, element: str | None = None) -> Value:
         """The value in every lane, made where the value is."""
@@ -132,8 +135,13 @@ class Emitter(ABC):
     def _emit(self, node: Expr, scope: Scope) -> Value:
         spell = self._spellings.get(node.op)
         if spell is None:
-            return self.special[node.op](node, scope)
-        lanes = max([self.home(arg).known[arg].lanes for arg in node.args])
+            return self.special(node, scope)
+        args = [self._homes[arg.free].known[arg] for arg in node.args]
+        lanes = max([each.lanes for each in args])
+        if node.type is not INDEX and not any(
+            arg.type is INDEX or value.lanes != lanes for arg, value in zip(node.args, args)
+        ):
+            return spell(scope.code, node, args)
         indices = (
             [self.element_of(each, lanes) for each in (node, *node.args) if each.type is INDEX]
             if lanes > 1 or self.narrows_indices
@@ -143,6 +151,24 @@ class Emitter(ABC):
         args = [self.widened(arg, lanes, width if arg.type is INDEX else None) for arg in node.args]
         value = spell(scope.code, node, args)
         return scope.code.resize(value, self.element_of(node, lanes)) if node.type is INDEX else value
+
+    def special(self, node: Expr, scope: Scope) -> Value:
+        """A node that is more than one spelling of its arguments."""
+        match node.op:
+            case prim.LOAD:
+                return self.load(node, scope)
+            case prim.SUM:
+                return self._sum(node, scope)
+            case prim.CONST:
+                return literal(node)
+            case prim.RESULT:
+                return scope.known[node.args[0], node.which]
+            case prim.FOLD:
+                return self._fold(node, scope)
+            case prim.RARELY:
+                return self._rarely(node, scope)
+        assert node.op in (prim.CALL, prim.SHORTCUT), node.op
+        return self.by_definition(node, scope)
 
     def _sum(self, node: Expr, scope: Scope) -> Value:
         """Adds what varies here to what could be added further out."""
@@ -231,9 +257,7 @@ class Emitter(ABC):
             old = [variable("total", each.type) for each in start]
             return self._given(old, totals, combiner.function(*old, *elements), inner)
 
-        def step(inner: Scope, totals: list[Value], depth: int = 0) -> Sequence[Value]:
-            if depth < len(folding.variables):
-                return self._fold_loop(folding, depth, inner, totals, neutral, partial(step, depth=depth + 1))
+        def take_in(inner: Scope, totals: list[Value]) -> Sequence[Value]:
             if not combiner.reorderable:
                 return advance(inner, totals)
             if totals != neutral and any(map(is_term, elements)):
@@ -245,6 +269,9 @@ class Emitter(ABC):
             mask = inner.lanes.mask if folding.lanes > 1 and inner.lanes else None
             return [inner.code.select(mask, a, b) for a, b in zip(new, totals)] if mask else new
 
+        step: Step = take_in
+        for depth in reversed(range(len(folding.variables))):
+            step = partial(self._fold_loop, folding, depth, neutral=neutral, step=step)
         return list(step(scope, [self.widened(each, lanes) for each in start]))
 
     def _fold_loop(
@@ -261,20 +288,24 @@ class Emitter(ABC):
         lanes, end = folding.lanes if name is folding.variables[-1] else 1, name.hi + 1
         join, full = folding.combiner.join or folding.combiner.function, end - end % lanes
 
-        def run(scope: Scope, start: Value, stop: Value, totals: list[Value], level: int) -> list[Value]:
+        def terms(scope: Scope, span: Span, totals: list[Value]) -> list[Value]:
+            return self._terms(name, span, lanes, bool(sizes), scope, totals, step)
+
+        def blocks(level: int, run: Run, scope: Scope, span: Span, totals: list[Value]) -> list[Value]:
             def block(code: Code, first: Value, before: list[Value]) -> list[Value]:
                 inner, last = scope.within(code), code.binary("add nsw", first, sizes[level])
                 if any(whole % sizes[level] for whole in (full, *sizes[:level])):
-                    last = code.intrinsic("smin", last, last, stop)
-                return self.call(join, [*before, *run(inner, first, last, neutral, level + 1)], inner)
+                    last = code.intrinsic("smin", last, last, span[1])
+                return self.call(join, [*before, *run(inner, (first, last), neutral)], inner)
 
-            if level < len(sizes):
-                return scope.code.loop(start, stop, sizes[level], totals, block)
-            return self._terms(name, (start, stop), lanes, bool(sizes), scope, totals, step)
+            return scope.code.loop(*span, sizes[level], totals, block)
 
         if not sizes:
-            return run(scope, i64(0), i64(end), totals, 0)
-        totals = run(scope, i64(0), i64(full), totals, 0)
+            return terms(scope, (i64(0), i64(end)), totals)
+        run: Run = terms
+        for level in reversed(range(len(sizes))):
+            run = partial(blocks, level, run)
+        totals = run(scope, (i64(0), i64(full)), totals)
         if full < end:
             totals = self._terms(name, (i64(full), i64(end)), lanes, False, scope, totals, step)
         return totals
@@ -282,7 +313,7 @@ class Emitter(ABC):
     def _terms(
         self,
         name: Expr,
-        span: tuple[Value, Value],
+        span: Span,
         lanes: int,
         whole: bool,
         scope: Scope,

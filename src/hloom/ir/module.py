@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property
 from typing import Any, ClassVar, Self, TypeVar, cast
@@ -84,8 +84,15 @@ class Op:
         """Whether the op must run, in order, even if its result is unused."""
         return not self.PLAIN and any(computation.has_effects for computation in self.called)
 
+    @cached_property
+    def key(self) -> Hashable:
+        """Equal for equal ops. Hashing it runs no Python, unless an attribute's own hash does."""
+        return type(self), *[getattr(self, name) for name in _fields(cast(Any, type(self)))]
+
     @property
     def called(self) -> tuple[Computation, ...]:
+        if self.PLAIN:
+            return ()
         found: list[Computation] = []
         for name in _computation_fields(cast(Any, type(self))):
             value = getattr(self, name)
@@ -99,6 +106,11 @@ class Op:
             value = getattr(self, name)
             changes[name] = tuple(map(change, value)) if isinstance(value, tuple) else value and change(value)
         return dataclasses.replace(self, **changes) if changes else self
+
+
+@cache
+def _fields(op: Any) -> tuple[str, ...]:
+    return tuple(field.name for field in dataclasses.fields(op))
 
 
 @cache
@@ -191,7 +203,7 @@ class Computation:
 
     @cached_property
     def parameters(self) -> tuple[Instruction, ...]:
-        found = [(i.op.number, i) for i in self.instructions if isinstance(i.op, Parameter)]
+        found = [(i.op.number, i) for i in self.instructions if type(i.op) is Parameter]
         return tuple(instruction for _, instruction in sorted(found, key=lambda pair: pair[0]))
 
     @cached_property

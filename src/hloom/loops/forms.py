@@ -7,9 +7,10 @@ from dataclasses import fields, is_dataclass
 from functools import cache
 from operator import attrgetter
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from hloom.loops import prim
-from hloom.loops.functions import Folding, Function
+from hloom.loops.functions import Combiner, Folding, Function
 from hloom.loops.nodes import Buffer, Expr
 from hloom.loops.statements import FIRST, LANE, LAST, TASK
 
@@ -49,6 +50,8 @@ class Form:
             return self._buffer(part)
         if kind is tuple or kind is list:
             return tuple([self._of(each) for each in part])
+        if kind is Combiner and (closed := _closed_form(part)):
+            return closed
         if kind is frozenset:  # of variables that have been met
             return frozenset(map(self._of, part))
         if kind is Function and part.buffers:
@@ -84,3 +87,14 @@ class Form:
             numbers[each] = len(entries)
             entries.append((each.op, each.type, each.lo, each.hi, payload, args))
         return numbers[root]
+
+
+_combiners: WeakKeyDictionary[Combiner, Hashable] = WeakKeyDictionary()
+
+
+def _closed_form(combiner: Combiner) -> Hashable:
+    """Of one that loads from no buffer, and so is the same wherever it stands. Many folds share it."""
+    if combiner not in _combiners:
+        form = Form(*[getattr(combiner, name) for name in _fields(Combiner)])
+        _combiners[combiner] = None if form.buffers else form.key
+    return _combiners[combiner]

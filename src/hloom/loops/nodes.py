@@ -7,6 +7,7 @@ import weakref
 from collections.abc import Hashable
 from dataclasses import dataclass, field, replace
 from enum import Enum
+from functools import lru_cache
 from typing import TYPE_CHECKING, Literal, cast
 
 from hloom.ir import Array
@@ -240,6 +241,7 @@ def variable(name: str, type: Type = INDEX, bounds: tuple[int, int] | None = Non
     return made
 
 
+@lru_cache(4096)
 def integer(value: int, type: Type = INDEX) -> Expr:
     value = (value - type.lo) % (1 << type.bits) + type.lo  # also turns a bool into an int
     return node(prim.CONST, type, (), value, (value, value))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -57,6 +57,10 @@ class Constant(Op):
 
     def __hash__(self) -> int:
         return self._hash
+
+    @property
+    def key(self) -> Hashable:
+        return self
 
     @cached_property
     def _hash(self) -> int:

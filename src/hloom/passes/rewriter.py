@@ -64,7 +64,7 @@ class Graph:
     def add(self, op: Op, operands: tuple[Instruction, ...], shape: Shape) -> Instruction:
         """The value of `op` on `operands`, after CSE and the rules."""
         kind, origin = type(op), self.origin
-        key: Hashable = (op, operands, shape.type, shape.dims)
+        key: Hashable = (op.key, operands, shape.type, shape.dims)
         if type(op) is ops.GetTupleElement:
             if type(operands[0].op) is ops.Tuple:
                 return operands[0].operands[op.index]
@@ -79,9 +79,9 @@ class Graph:
         if found is not None:
             return found
         node = Instruction(op, operands, shape, origin.name, origin.place, origin.source)
-        if self._depth < MAX_DEPTH:
+        if (rules := self.sweep.rules.get(kind)) and self._depth < MAX_DEPTH:
             self._depth += 1
-            for rule in self.sweep.rules.get(kind, ()):
+            for rule in rules:
                 found = rule(self, op, node)
                 if found is not None:
                     break
@@ -106,7 +106,7 @@ class Graph:
 
     def find(self, op: Op, operands: tuple[Instruction, ...], shape: Shape) -> Instruction | None:
         """What `add` gave for the same arguments, if it has been asked."""
-        return self._known.get((op, operands, shape.type, shape.dims))
+        return self._known.get((op.key, operands, shape.type, shape.dims))
 
     def range_of(self, value: Instruction) -> Interval:
         return range_of(value, self.ranges)
@@ -141,7 +141,7 @@ class Graph:
                 shape = without_layout(shape)
             operands = tuple([values[operand] for operand in old.operands])
             new = values[old] = self.add(op, operands, shape)
-            uses[new] = uses.get(new, 0) + counts[old] - (new in operands)
+            uses[new] = uses.get(new, 0) + counts.get(old, 0) - (new in operands)
         self.origin, self._depth = outer, depth
         return values[computation.root]
 
@@ -334,7 +334,7 @@ def without_layout(shape: Shape) -> Shape:
 
 def _structure(computation: Computation) -> Hashable:
     number = {node: n for n, node in enumerate(computation.instructions)}
-    nodes = tuple((i.op, i.shape, _layouts(i.op, i.shape), *map(number.get, i.operands)) for i in number)
+    nodes = tuple((i.op.key, i.shape, _layouts(i.op, i.shape), *map(number.get, i.operands)) for i in number)
     return nodes, number[computation.root]
 
 

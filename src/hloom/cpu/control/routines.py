@@ -79,19 +79,16 @@ class Routines:
         """The small temporaries that only one routine uses, on its own thread."""
         owners: dict[Buffer, set[object]] = defaultdict(set)
 
-        def visit(items: Sequence[Item[Stage]], routine: Routine) -> None:
-            for part in self.parts_of(items):
-                visit(part.items, part)
+        waiting = [(self.main.items, self.main)]
+        while waiting:
+            items, routine = waiting.pop()
+            waiting += [(part.items, part) for part in self.parts_of(items)]
             for item in () if self.parts_of(items) else items:
-                for buffer in buffers_of(item, self._program):
-                    owners[buffer] |= (
-                        {routine, None} if isinstance(item, Stage) and item.has_tasks else {routine}
-                    )
-                for block in item.blocks if isinstance(item, Branching) else ():
-                    visit(block, routine)
-
-        visit(self.main.items, self.main)
-        return {buffer for buffer, by in owners.items() if len(by) == 1 and _fits_stack(buffer)}
+                users = (routine, None) if isinstance(item, Stage) and item.has_tasks else (routine,)
+                for buffer in filter(_fits_stack, buffers_of(item, self._program)):
+                    owners[buffer].update(users)
+                waiting += [(block, routine) for block in item.blocks] if isinstance(item, Branching) else ()
+        return {buffer for buffer, by in owners.items() if len(by) == 1}
 
 
 def _fits_stack(buffer: Buffer) -> bool:

@@ -29,13 +29,20 @@ class ValueEmitter(Emitter):
         self.pointer_to, self.home_of, self.target = pointer_to, home_of, target
         self.windows: Callable[[], Mapping[Expr, Window]] = dict
         """Of all the loads that will be emitted."""
-        self.special |= {
-            prim.LANE: self._lane,
-            prim.PACK: self._pack,
-            prim.PREFETCH: self._prefetch,
-            prim.SHIFTED: self._shifted,
-            prim.SHORTCUT: self._shortcut,
-        }
+
+    def special(self, node: Expr, scope: Scope) -> Value:
+        match node.op:
+            case prim.LANE:
+                return self._lane(node, scope)
+            case prim.PACK:
+                return self._pack(node, scope)
+            case prim.PREFETCH:
+                return self._prefetch(node, scope)
+            case prim.SHIFTED:
+                return self._shifted(node, scope)
+            case prim.SHORTCUT:
+                return self._shortcut(node, scope)
+        return super().special(node, scope)
 
     def _emit(self, node: Expr, scope: Scope) -> Value:
         packs = node.op in (prim.CAST, prim.OR, prim.SHL, prim.SELECT)

@@ -87,7 +87,8 @@ class _Liveness:
             elif isinstance(op, ops.GetTupleElement) and operands[0] in numbering:
                 new[old] = old.copy([new[operands[0]]], ops.GetTupleElement(numbering[operands[0]][op.index]))
             else:
-                new[old] = old.copy([new[x] for x in operands])
+                operands = tuple([new[x] for x in operands])
+                new[old] = old if operands == old.operands and not old.after else old.copy(operands)
         return Computation(computation.name, tuple(new.values()), new[computation.root])
 
 
