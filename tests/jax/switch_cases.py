@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
-from jax.experimental import checkify, serialize_executable
+from jax.experimental import checkify, io_callback, serialize_executable
 from numpy.testing import assert_allclose, assert_array_equal
 
 import hloom
@@ -114,6 +114,18 @@ def test_large_constants_stay_out_of_the_cache(wrap):
     assert_array_equal(jax.jit(wrap(scaled))(X), X * DATA.max())
     for entry in Path(os.environ["HLOOM_CACHE_DIR"], "entries").iterdir():
         assert DATA[:4].tobytes() not in entry.read_bytes()
+
+
+@pytest.mark.parametrize("dtype", [bool, jnp.int4, jnp.bfloat16, np.complex64])
+def test_large_constants_of_every_kind_stand_beside_small_ones_and_splats(dtype):
+    table, ones = (np.arange(9000) % 3).astype(dtype), np.ones(9000, dtype)
+    row = jax.jit(lambda i: sum(jnp.asarray(x)[i].astype(np.complex64) for x in (table, ones)) * 1j)
+    assert row(4) == 2j
+
+
+def test_an_ordered_callback_on_several_devices():
+    step = jax.jit(lambda x: io_callback(np.flipud, x, x, ordered=True) + 1)
+    assert_array_equal(step(jax.device_put(X, ROWS)), X[::-1] + 1)
 
 
 def test_the_order_of_independent_instructions_costs_no_compilation(monkeypatch):

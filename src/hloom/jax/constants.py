@@ -31,8 +31,8 @@ def without_large_constants(module: Any) -> tuple[Any, dict[int, Array], str]:
     def number_of(op: Any) -> int | None:
         if op.name != "stablehlo.constant":
             return None
-        value, shape = op.attributes["value"], shape_of(op.result.type)
-        if shape.bytes <= EMBEDDED_BYTES or getattr(value, "is_splat", False):
+        shape = shape_of(op.result.type)
+        if shape.bytes <= EMBEDDED_BYTES or getattr(value := _value_of(op), "is_splat", False):
             return None
         if value not in numbers:
             array = constant_of(op, shape)
@@ -45,6 +45,14 @@ def without_large_constants(module: Any) -> tuple[Any, dict[int, Array], str]:
     with module.context, ir.Location.unknown():
         bound = {position: arrays[n] for n, position in make_parameters(copy, number_of).items()}
     return copy, bound, copy.operation.get_asm()
+
+
+def _value_of(constant: Any) -> Any:
+    """Its attribute, which equal constants share. jaxlib 0.10.2 cannot give a complex one to Python."""
+    try:
+        return constant.attributes["value"]
+    except TypeError:
+        return constant
 
 
 def copy_of(module: Any, only: str | None = None) -> Any:

@@ -103,7 +103,10 @@ def _executable(request: hooks.Compilation, stub: Any, program: Specialization, 
         return request.deserialized(stored.replace(_BLANK.encode(), ticket.encode()), callbacks)
     with contexts.lent() as context:
         own = request.with_own(stub, context)
-        compiling = Job("hloom-stub", partial(_compiled, own, callbacks, ticket, key))
+        work = partial(_compiled, own, callbacks, ticket, key)
+        if "!stablehlo.token" in text:  # jaxlib 0.10.2 may crash if it serializes such a signature
+            work = partial(own.compiled, callbacks)
+        compiling = Job("hloom-stub", work)
         try:
             program.load()
         finally:
