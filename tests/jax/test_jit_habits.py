@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
+from jax.experimental import sparse
 from jaxlib.mlir import ir
 from jit_oracle import assert_like_jax, assert_same, floats
 
@@ -29,6 +30,7 @@ def test_wrapping_again_traces_once_and_keeps_nothing_alive():
 
     for _ in range(3):
         np.testing.assert_array_equal(hloom.jit(function, static_argnums=[1])(X, 1), X + 1)
+    np.testing.assert_array_equal(hloom.jit(function, static_argnums=1, keep_unused=True)(X, 1), X + 1)
     assert traces == [1]
     alive = weakref.ref(function)
     del function
@@ -42,6 +44,7 @@ def test_questions_are_answered_for_the_program():
     assert lowered.cost_analysis()["flops"] == compiled.cost_analysis()["flops"] == 512
     assert compiled.memory_analysis().output_size_in_bytes == 256
     assert " dot(" in compiled.as_text() and "dot_general" in str(lowered.compiler_ir())
+    assert " dot(" in lowered.compiler_ir("hlo").as_hlo_text() and lowered.compile(compiler_options=None)
     assert __file__ in lowered.as_text(debug_info=True) and __file__ not in lowered.as_text()
     assert compiled.output_shardings.device_set == {jax.devices()[0]}
 
@@ -85,6 +88,8 @@ def test_a_signal_ends_a_loop_with_its_own_exception(around, size):
         lambda x: jnp.isin(x + 9, x, method="binary_search"),
         lambda x: jnp.unique(x, size=2, return_counts=True),
         lambda x: jax.vmap(lambda x: jnp.bincount(x, length=2))(x[None]),
+        lambda x: jnp.place(x, x > 3, x[1:], inplace=False),
+        lambda x: sparse.BCOO.fromdense(x, nse=5) @ x,
         lambda x: x.at[x[3] + 9].get(mode="clip"),
         lambda x: jax.grad(lambda y: y.at[x[3] + 9].get(mode="clip"))(x * 1.0),
     ],

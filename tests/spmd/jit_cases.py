@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
+from jax.experimental import io_callback
 from jax.experimental.custom_partitioning import custom_partitioning
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
@@ -150,10 +151,35 @@ def test_a_callback_runs_once():
     assert seen == [TABLE.sum()]
 
 
+def test_a_partitioned_callback_sees_each_devices_shards():
+    seen = []
+
+    def note(*shards):
+        seen.append([shard.tolist() for shard in shards])
+
+    hloom.jit(lambda x: jax.debug.callback(note, x * 2, x.sum(), partitioned=True))(put(TABLE, ALL))
+    jax.effects_barrier()
+    assert sorted(seen) == sorted([part.tolist(), TABLE.sum()] for part in np.split(TABLE * 2, 4))
+
+
+def test_ordered_callbacks_keep_their_order_beside_a_donated_argument():
+    seen = []
+
+    def function(x):
+        for row in 40, 3, 20:
+            io_callback(lambda value: seen.append(value.tolist()), None, x[row], ordered=True)
+        return x + 1
+
+    step, x = hloom.jit(function, donate_argnums=0), put(TABLE, ALL) + 0
+    np.testing.assert_array_equal(step(step(x)), TABLE + 2)
+    assert seen == [(TABLE[row] + n).tolist() for n in (0, 1) for row in (40, 3, 20)]
+
+
 def test_a_failure_ends_all_devices_and_the_next_call_works():
     lookup = hloom.jit(pooled, check_bounds=True)
-    with pytest.raises(Exception, match="700"):
-        lookup(put(TABLE, ALL), put(np.where(IDS[7, 0] == IDS, 700, IDS), ALL)).block_until_ready()
+    with pytest.raises(hloom.InvalidError, match="700"):
+        lookup(put(TABLE, ALL), put(np.where(IDS[7, 0] == IDS, 700, IDS), ALL))
+    jax.effects_barrier()  # the failure is not raised a second time
     np.testing.assert_array_equal(lookup(put(TABLE, ALL), put(IDS, ALL)), pooled(TABLE, IDS))
 
 

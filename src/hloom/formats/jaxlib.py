@@ -95,6 +95,10 @@ def bytecode(module: Any) -> bytes:
     return buffer.getvalue()
 
 
+def xla_computation(module: Any) -> Any:
+    return _jax.mlir.mlir_module_to_xla_computation(bytecode(module), use_tuple_args=False)
+
+
 def proto_to_text(proto: bytes) -> str:
     options = _hlo.HloPrintOptions()
     options.print_large_constants = options.print_metadata = options.print_backend_config = True

@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING, Any, Literal, TypedDict, Unpack, overload
 import jax
 
 from hloom.errors import InvalidError, UnsupportedError
+from hloom.formats.jaxlib import xla_computation
 from hloom.jax import answers, handler, hooks, rules
 from hloom.jax.specialization import Specialization
 from hloom.jax.wrappers import wrapped
@@ -61,8 +62,7 @@ def jit(function: Callable[..., Any] | None = None, /, **options: Any) -> Any:
         if name not in _LACKING:
             known = ", ".join(JitOptions.__annotations__)
             raise InvalidError(f"hloom.jit has no option {name!r}; its options are {known}")
-        if options.pop(name) not in _LACKING[name]:
-            raise UnsupportedError(f"hloom.jit lacks the option {name!r} of jax.jit")
+        _refuse_lacking(name, options.pop(name))
     if options.get("backend") not in (None, "cpu"):
         raise UnsupportedError(f"hloom.jit lacks the option 'backend' of jax.jit for {options['backend']!r}")
     if function is None:
@@ -70,6 +70,11 @@ def jit(function: Callable[..., Any] | None = None, /, **options: Any) -> Any:
     if not callable(function):
         raise InvalidError(f"hloom.jit needs a function, but got {function!r}")
     return Jitted(function, options)
+
+
+def _refuse_lacking(name: str, value: object) -> None:
+    if value not in _LACKING[name]:
+        raise UnsupportedError(f"hloom.jit lacks the option {name!r} of jax.jit")
 
 
 class Jitted:
@@ -123,9 +128,13 @@ class Jitted:
 
 def _checked(results: Any) -> Any:
     """On several devices, or after its arguments, a call fails only when its results are awaited."""
-    for leaf in jax.tree.leaves(results):
-        if isinstance(leaf, jax.Array) and not isinstance(leaf, jax.core.Tracer):
-            leaf.block_until_ready()
+    try:
+        for leaf in jax.tree.leaves(results):
+            if isinstance(leaf, jax.Array) and not isinstance(leaf, jax.core.Tracer):
+                leaf.block_until_ready()
+    except handler.XLA_ERRORS:
+        hooks.forget_effects()
+        raise
     return results
 
 
@@ -143,19 +152,21 @@ class Lowered:
         return self._program.module
 
     def as_text(self, dialect: Literal["stablehlo", "hlo"] | None = None, *, debug_info: bool = False) -> str:
-        program = self.compiler_ir(dialect)
-        return str(program if dialect == "hlo" else program.operation.get_asm(enable_debug_info=debug_info))
+        if dialect == "hlo":
+            return str(self.module)
+        return str(self.compiler_ir(dialect).operation.get_asm(enable_debug_info=debug_info))
 
     def compiler_ir(self, dialect: Literal["stablehlo", "hlo"] | None = None) -> Any:
-        """An MLIR module, or for `hlo` a `hloom.Module`."""
+        """As under `jax.jit`: an MLIR module, or for `hlo` an `XlaComputation`."""
         if dialect not in (None, "stablehlo", "hlo"):
             raise InvalidError(f"dialect is {dialect!r}, but must be 'stablehlo' or 'hlo'")
-        return self.module if dialect == "hlo" else self._program.mlir
+        return xla_computation(self._program.mlir) if dialect == "hlo" else self._program.mlir
 
     def cost_analysis(self) -> dict[str, float]:
         return answers.cost_analysis(self.module)
 
-    def compile(self) -> Compiled:
+    def compile(self, compiler_options: dict[str, Any] | None = None) -> Compiled:
+        _refuse_lacking("compiler_options", compiler_options)
         return Compiled(self._call, self._program)
 
 

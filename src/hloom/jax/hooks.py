@@ -177,6 +177,13 @@ def intercept_indexing(take: Callable[..., Any]) -> None:
     indexing.rewriting_take = partial(take, indexing.rewriting_take)
 
 
+def forget_effects() -> None:
+    """JAX would raise a call's failure once more at the next `effects_barrier`, or as Python exits."""
+    from jax._src.dispatch import runtime_tokens
+
+    runtime_tokens.clear()  # type: ignore[no-untyped-call]
+
+
 def flushes_subnormals() -> bool:
     from jax._src import config
 

@@ -26,9 +26,10 @@ hooks.register_exclusion(__file__)
 
 _JAX = os.path.dirname(jax.__file__) + os.sep
 _OWN_FUNCTIONS = re.compile(
-    r"_src/(numpy/(?!indexing|array_methods|ufunc_api)|scipy|random|image|third_party)"
+    r"_src/numpy/(?!indexing|array_methods|ufunc_api)|_src/numpy/indexing.py:place$"
+    r"|_src/(scipy|random|image|third_party)|experimental/sparse"
 )
-"""The files of JAX's library, but for those that index where the user says."""
+"""The files and functions of JAX's library, but for those that index where the user says."""
 _ACCESS = re.compile(r"gather|scatter.*|dynamic_(update_)?slice")
 
 
@@ -61,7 +62,8 @@ def _callers(equation: Any) -> Iterator[CodeType]:
 def _is_intended(equation: Any, inherited: bool) -> bool:
     for code in _callers(equation):
         file = code.co_filename
-        if code is _clipped.__code__ or (file.startswith(_JAX) and _OWN_FUNCTIONS.match(file, len(_JAX))):
+        is_own = file.startswith(_JAX) and _OWN_FUNCTIONS.match(f"{file}:{code.co_name}", len(_JAX))
+        if is_own or code is _clipped.__code__:
             return True
         if hooks.is_user_filename(file):
             return False
@@ -78,6 +80,10 @@ def _is_open(value: Any) -> bool:
     return isinstance(value, hooks.Jaxpr)
 
 
+def _holds_jaxpr(value: Any) -> bool:
+    return any(map(_holds_jaxpr, value)) if type(value) is tuple else _is_open(getattr(value, "jaxpr", value))
+
+
 def with_scopes(jaxpr: Any) -> Any:
     """The same jaxpr, with each such access in a named scope, which its location in StableHLO will show."""
 
@@ -90,13 +96,13 @@ def with_scopes(jaxpr: Any) -> Any:
     def inside(value: Any, inherited: bool) -> Any:
         if type(value) is tuple:
             return tuple(inside(each, inherited) for each in value)
-        return visit(value, inherited) if _is_open(getattr(value, "jaxpr", value)) else value
+        return visit(value, inherited) if _holds_jaxpr(value) else value
 
     def rewrite(equation: Any, is_intended: bool) -> Any:
         source = equation.source_info
-        if not _ACCESS.fullmatch(equation.primitive.name):
+        if not _ACCESS.fullmatch(equation.primitive.name) and _holds_jaxpr((*equation.params.values(),)):
             return equation.replace(params={k: inside(v, is_intended) for k, v in equation.params.items()})
-        if is_intended:
+        if is_intended:  # any primitive may be lowered to accesses, as those of sparse arrays are
             return equation.replace(
                 source_info=source.replace(name_stack=source.name_stack.extend(UNCHECKED))
             )

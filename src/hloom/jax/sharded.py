@@ -62,7 +62,8 @@ class MeshSpecialization(Specialization):
         meetings: Meetings,
     ) -> None:
         def fits(argument: int, result: int) -> bool:
-            return partitioned.arguments[lowering.first_argument + argument] == partitioned.results[result]
+            given = partitioned.arguments[lowering.first_argument + argument]
+            return given == partitioned.results[len(lowering.ordered_effects) + result]
 
         donated = tuple(pair for pair in options.donated if fits(*pair))
         self._world = processes.world_for(partitioned.devices)
@@ -175,8 +176,6 @@ def program_of_call(
         for key in ("in_shardings", "out_shardings")
     )
     lowering = lower(jaxprs.Devices(context, given, wanted))
-    if lowering.ordered_effects:
-        raise UnsupportedError("hloom.jit cannot keep the order of ordered effects on several devices")
     module = read_mlir(lowering.module)
     earlier = (
         each.meetings for each in ctx.module_context.host_callbacks if isinstance(each, MeshSpecialization)
@@ -192,7 +191,8 @@ def program_of_call(
         module.entry.parameters[lowering.first_argument :], operands, given
     ):
         parameter.sharding = parameter.sharding if sharding else _sharding_of(operand) or parameter.sharding
-    partitioned = partition_checked(module, options, [sharding is None for sharding in wanted])
+    open_results = [False] * len(lowering.ordered_effects) + [sharding is None for sharding in wanted]
+    partitioned = partition_checked(module, options, open_results)
     program = MeshSpecialization(lowering, options, module, partitioned, meetings)
     return program, call_in_manual_region
 

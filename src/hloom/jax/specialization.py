@@ -21,6 +21,7 @@ from hloom.jax import handler
 from hloom.jax.hooks import Compilation
 from hloom.jax.tracing import Lowering
 from hloom.ops import CustomCall
+from hloom.ops.custom import PARTITIONED_CALLBACK
 from hloom.options import Options
 from hloom.runtime.cache import disk
 from hloom.runtime.cache.fingerprint import artifact_key, meaning_digest
@@ -28,7 +29,7 @@ from hloom.runtime.calls import tickets
 from hloom.runtime.calls.externals import External, python_external
 from hloom.runtime.executable import Executable
 
-CALLBACK_TARGETS = ("xla_ffi_python_cpu_callback", "xla_ffi_partitioned_python_cpu_callback")
+CALLBACK_TARGETS = ("xla_ffi_python_cpu_callback", PARTITIONED_CALLBACK)
 _LONG_FLOPS = 1 << 31
 """They take some milliseconds at least, beside which a change of threads is not felt."""
 _FLOPS_PER_TRANSCENDENTAL = 64

@@ -14,8 +14,8 @@ from hloom.jax import hooks, rules
 hooks.register_exclusion(__file__)  # so that no instruction is traced back to these wrappers
 
 Function = Callable[..., Any]
-_known: dict[int, dict[Hashable, tuple[Any, Any]]] = {}
-"""By the function's identity and the options. The wrappers hold the function weakly."""
+_known: dict[int, dict[Hashable, Any]] = {}
+"""By the function's identity, and then by options or by marked name. All hold the function weakly."""
 
 
 def wrapped(function: Function, options: dict[str, Any]) -> tuple[Any, Any]:
@@ -25,19 +25,21 @@ def wrapped(function: Function, options: dict[str, Any]) -> tuple[Any, Any]:
     try:
         weak, _ = weakref.proxy(function), hash(key)
     except TypeError:
-        return _wrap(function, options)
+        return _wrap(function, options, {})
     if id(function) not in _known:
         _known[id(function)] = {}
         weakref.finalize(function, _known.pop, id(function), None).atexit = False
     known = _known[id(function)]
-    return known.get(key) or known.setdefault(key, _wrap(weak, options))
+    pair: tuple[Any, Any] = known.get(key) or known.setdefault(key, _wrap(weak, options, known))
+    return pair
 
 
-def _wrap(function: Function, options: dict[str, Any]) -> tuple[Any, Any]:
+def _wrap(function: Function, options: dict[str, Any], known: dict[Hashable, Any]) -> tuple[Any, Any]:
     options, name = dict(options), getattr(function, "__name__", function.__class__.__name__)
     marked = rules.mark(name, options.pop("check_bounds", False))
     pins = options.pop("backend", None) == "cpu" and jax.default_backend() != "cpu"
-    inner = jax.jit(_renamed(function, function, marked), **options)
+    # JAX keeps traces by function, so other options must wrap the same one.
+    inner = jax.jit(known.setdefault(marked, _renamed(function, function, marked)), **options)
     return inner, jax.jit(_renamed(inner, function, name), **options, backend="cpu" if pins else None)
 
 

@@ -26,6 +26,7 @@ _ANNOTATIONS = frozenset({
     "annotate_device_placement", "MoveToHost", "MoveToDevice", "LayoutConstraint",
 })  # fmt: skip
 
+PARTITIONED_CALLBACK = "xla_ffi_partitioned_python_cpu_callback"
 UNCHECKED = "hloom_unchecked"
 """The frontend attribute of an access that is meant to go out of range."""
 OUT_OF_BOUNDS = "hloom.out_of_bounds"

@@ -15,6 +15,7 @@ import numpy as np
 from hloom import ops
 from hloom.ir import Computation, ElementType, Instruction
 from hloom.ir.factors import Factors, Role
+from hloom.ops.custom import PARTITIONED_CALLBACK
 from hloom.passes.expand.flatten import leaves_of, nested
 from hloom.passes.rewriter import Graph, Values
 from hloom.spmd import access, borders, pooling, reductions  # noqa: F401  (they register their rules)
@@ -94,6 +95,8 @@ class Rewriter:
         if isinstance(op, ops.OptimizationBarrier):
             results = self.device.barrier(self._fetch_like(node.operands, node.results))
             return [Tile(data, value.tiling) for data, value in zip(results, node.results)]
+        if isinstance(op, ops.CustomCall) and op.custom_call_target == PARTITIONED_CALLBACK:
+            return self._on_tiles(node, op)
         if node.factors is None:
             return self._replicate(node)
         if step := sparse_step(self, node):
@@ -196,6 +199,13 @@ class Rewriter:
         if host is not None and 0 <= host < device.grid.size > 1:
             return self._on_one_device(node, leaves, host)
         return [Tile(leaf, whole(leaf.shape.rank)) for leaf in _call(instruction, device, leaves)]
+
+    def _on_tiles(self, node: Node, op: ops.CustomCall) -> list[Tile]:
+        """For a callback that asks to see each device's own part. It gives back a token at most."""
+        tiles = [self.fetch(value, value.tiling) for value in node.operands]
+        layouts = (replace(s, dims=x.shape.dims) for s, x in zip(op.operand_layout_constraints or (), tiles))
+        local = node.instruction.copy(tiles, replace(op, operand_layout_constraints=(*layouts,) or None))
+        return [Tile(leaf, whole(leaf.shape.rank)) for leaf in _call(local, self.device, tiles)]
 
     def _on_one_device(self, node: Node, operands: Values, host: int) -> list[Tile]:
         """For an effect that must happen once, such as a print. The others get the results when needed."""
