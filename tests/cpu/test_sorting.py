@@ -111,6 +111,15 @@ def test_keys_longer_than_a_word(shape, threads):
     assert_bits_equal(got, [np.take_along_axis(x, want, -1) for x in arrays])
 
 
+@pytest.mark.parametrize("shape", [(37, 13), (3, 20_003)])
+@pytest.mark.parametrize("comparator", [ASCENDING, DESCENDING], ids=["up", "down"])
+@pytest.mark.parametrize("text", ["s16", "s32", "u64"])
+def test_integers_alone_need_no_places(text, comparator, shape):
+    x = random_values(text, shape)
+    got = hloom.compile(sort_module(comparator, [x]), threads=6)(x)
+    assert_bits_equal(got, [np.sort(x)[:, :: 1 if comparator is ASCENDING else -1]])
+
+
 @pytest.mark.parametrize("length", [12, 3000])
 def test_zeros_tie_outside_the_total_order(length):
     x = np.random.default_rng(2).choice(np.array([0.0, -0.0, 1, -1, np.inf], np.float32), length)

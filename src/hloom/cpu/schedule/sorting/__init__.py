@@ -10,6 +10,7 @@ from hloom.cpu.schedule.sorting.rows import Rows
 from hloom.cpu.schedule.sorting.selection import Selection
 from hloom.cpu.schedule.sorting.threshold import Threshold
 from hloom.cpu.target import Target
+from hloom.loops import prim
 from hloom.loops.functions import Function
 from hloom.loops.keys import Keys
 from hloom.loops.program import Largest, Sort
@@ -22,8 +23,22 @@ def _cheapest(*methods: Counting | Network | Radix | Selection | Threshold | Non
     return min(filter(None, methods), key=lambda method: method.cycles).nests()
 
 
+def _flips(step: Sort) -> int | None:
+    """Of a sort of integers alone: the bits in which each differs from its key."""
+    if not step.key or step.sources != (0,) or len(step.inputs) > 1 or len(step.key.results) > 1:
+        return None
+    (key,), type, flips = step.key.results, step.inputs[0].type, 0
+    while key.op is prim.CAST or (key.op is prim.XOR and key.args[1].op is prim.CONST):
+        if key.type.is_float or key.type.bits != type.bits:
+            return None
+        key, flips = key.args[0], flips ^ (key.args[1].number if key.op is prim.XOR else 0)
+    return flips % (1 << type.bits) if key.op is prim.VAR and not type.is_float else None
+
+
 def schedule_sort(step: Sort, target: Target, threads: int) -> list[Nest]:
-    rows = Rows(step.inputs, step.outputs, step.sources, step.length, step.length, target, threads)
+    rows = Rows(
+        step.inputs, step.outputs, step.sources, step.length, step.length, target, threads, _flips(step)
+    )
     if step.key is None:
         return Merge(rows, step.less).nests()
     return _cheapest(Network(rows, Keys(step.key)), Radix(rows, Keys(step.key)), Counting.of(rows, step.key))

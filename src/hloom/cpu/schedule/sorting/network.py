@@ -10,10 +10,11 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from hloom.cpu.schedule.sorting.rows import FIRST_CACHE, Rows, nest, place_in
+from hloom.cpu.schedule.sorting.rows import FIRST_CACHE, Rows, nest
 from hloom.loops.build import cast, maximum, minimum, select
 from hloom.loops.keys import Keys
 from hloom.loops.nodes import INDEX, Buffer, Expr, Type
+from hloom.loops.spaces import power_of_two
 from hloom.loops.statements import Nest
 
 _LONGEST = 4096
@@ -67,7 +68,7 @@ class Network:
 
     def _item(self, row: Expr, place: Expr) -> list[Expr]:
         elements, width, low = self.rows.elements(row, place), self.type.bits, self.rows.place_bits
-        first = self.keys.field(elements, 0, width - low, self.type) << low | cast(place, self.type)
+        first = self.rows.item(self.keys.field(elements, 0, width - low, self.type), place)
         return [
             first,
             *(self.keys.field(elements, n * width - low, width, self.type) for n in range(1, self.words)),
@@ -87,7 +88,7 @@ class Network:
                 return [share(group) + (place * self.words + n) * lanes + lane for n in range(self.words)]
 
             present = minimum(rows.count - group * lanes, lanes)
-            along = min(rows.lanes(self.type), 1 << rows.place_bits) if rows.length > 4 else 1
+            along = min(rows.lanes(self.type), power_of_two(rows.length)) if rows.length > 4 else 1
             with code.loop("lane", 0, present) as lane, code.loop("place", 0, rows.length, along) as place:
                 row = minimum(group * lanes + lane, rows.count - 1)
                 for position, word in zip(words_at(place, lane), self._item(row, place)):
@@ -103,5 +104,5 @@ class Network:
                             code.store(items, position, word)
             with code.loop("lane", 0, present) as lane, code.loop("rank", 0, rows.kept) as rank:
                 row = minimum(group * lanes + lane, rows.count - 1)
-                rows.deliver(code, row, rank, place_in(code.read(items, words_at(rank, lane)[0]), rows))
+                rows.deliver_item(code, row, rank, code.read(items, words_at(rank, lane)[0]))
         return nests

@@ -33,7 +33,7 @@ class Radix:
         word = max(keys.bits, 1) if keys.bits <= room else room - room % self.digit
         self.rounds = [(low, min(word, keys.bits - low)) for low in range(0, max(keys.bits, 1), word)]
         """The lowest bit and the width of each round's word."""
-        tally, count = Type.U32 if rows.place_bits < 32 else Type.U64, rows.count
+        tally, count = Type.U32 if rows.length <= 1 << 31 else Type.U64, rows.count
         self.items, self.items_at = rows.scratch("items", self.type, 2 * rows.length, count)
         self.counts, self.counts_at = rows.scratch("counts", tally, rows.parts << self.digit, count)
         self.heads, self.heads_at = rows.scratch("heads", tally, rows.parts << self.digit, count)
@@ -101,7 +101,7 @@ class Radix:
         earlier = self._sorted_by(round - 1, part) if round else None
         with code.loop("rank", part.start, part.stop, 1 if round else lanes) as rank:
             place = rank if earlier is None else place_in(code.read(self.items, earlier + rank), rows)
-            item = word(place) << rows.place_bits | cast(place, self.type)
+            item = rows.item(word(place), place)
             code.store(self.items, self.items_at(part.row) + rank, item)
 
     def _count(self, round: int, part: Part, digit: Expr) -> None:
@@ -141,4 +141,4 @@ class Radix:
     def _deliver(self, part: Part, _: Expr) -> None:
         rows, start = self.rows, self._sorted_by(len(self.rounds) - 1, part)
         with part.code.loop("rank", part.start, minimum(part.stop, rows.kept)) as rank:
-            rows.deliver(part.code, part.row, rank, place_in(part.code.read(self.items, start + rank), rows))
+            rows.deliver_item(part.code, part.row, rank, part.code.read(self.items, start + rank))

@@ -22,10 +22,21 @@ SMALLEST_PART = 8192
 class Rows(RowsToSort):
     target: Target
     threads: int
+    flips: int | None = None
+    """Where an element is its key with these bits flipped, and nothing else moves, items need no places."""
 
     @property
     def place_bits(self) -> int:
-        return (self.length - 1).bit_length()
+        return (self.length - 1).bit_length() if self.flips is None else 0
+
+    def item(self, word: Expr, place: Expr) -> Expr:
+        return word << self.place_bits | cast(place, word.type) if self.flips is None else word
+
+    def deliver_item(self, code: Writer, row: Expr, rank: Expr, item: Expr) -> None:
+        if self.flips is None:
+            self.deliver(code, row, rank, place_in(item, self))
+        else:
+            code.store(self.outputs[0], row * self.kept + rank, cast(item ^ self.flips, self.outputs[0].type))
 
     @property
     def parts(self) -> int:
