@@ -129,7 +129,15 @@ def acos(x: Expr) -> Expr:
     return select(near, high - (copysign(angle, x) - low), far)
 
 
+def _atan(y: Expr) -> Expr:
+    up, (high, low) = abs(y), pieces(PI / 2, y.type, 2)
+    angle = odd_series(select(up > 1, 1 / up, up), coefficients.ATAN[y.type])
+    return copysign(select(up > 1, high + (low - angle), angle), y)
+
+
 def atan2(y: Expr, x: Expr) -> Expr:
+    if x is const(1, x.type):  # HLO has no other arctangent
+        return _atan(y)
     across, up = abs(x), abs(y)
     steep = up > across
     slope = select(steep, across, up) / select(steep, up, across)

@@ -48,6 +48,8 @@ def _constant(real: float, imag: float = 0) -> Complex:
 
 def _rescaled(z: Complex) -> tuple[Complex, Expr]:
     """(z / f**2, f) for a power of two f, such that the parts' squares neither overflow nor vanish."""
+    if all(part.op is prim.CAST and part.args[0].type is Type.F32 for part in (z.real, z.imag)):
+        return z, const(1, Type.F64)
     size = abs(z.real) + abs(z.imag)
     large, small = size > 2.0**500, size < 2.0**-450
     inverse, factor = (
@@ -207,10 +209,17 @@ def _tanh(z: Complex) -> Complex:
     x, turn = z.real, _turn(z.imag)
     s, c = exponentials.sinh(x), exponentials.cosh(x)
     size, both = fma(s, s, turn.real * turn.real), turn.real * turn.imag
-    far = Complex(copysign(1, x), select(is_infinite(x), 0, 4 * both * exponentials.exp(-2 * abs(x))))
     is_far = is_infinite(x) | ((abs(x) > 22) & is_finite(z.imag))
-    result = choose(is_far, far, Complex(s * c / size, both / size))
-    return Complex(result.real, select(z.imag.eq(0), z.imag, result.imag))
+    imag = rarely(is_far, _far_tanh(), (x, both), both / size)
+    return Complex(select(is_far, copysign(1, x), s * c / size), select(z.imag.eq(0), z.imag, imag))
+
+
+@cache
+def _far_tanh() -> Function:
+    """The imaginary part, far from the imaginary axis."""
+    return Function.of(
+        [Type.F64] * 2, lambda x, both: [select(is_infinite(x), 0, 4 * both * exponentials.exp(-2 * abs(x)))]
+    )
 
 
 # The inverse functions follow Kahan, "Branch cuts for complex elementary functions".
