@@ -87,3 +87,12 @@ def test_gathers_within_the_rows_of_a_large_array():
 
 def test_a_fold_down_one_column_of_flags_compiles():
     agrees(lambda flags: jnp.logical_xor.reduce(flags[:, 1]), rng.random((7777, 3)) < 0.5)
+
+
+def test_a_choice_in_place_is_stored_whole(avx2):
+    def search(x, y):
+        return lax.fori_loop(0, 5, lambda i, x: jnp.where(y > i, x, y), x)
+
+    arrays = floats(1024), floats(1024) * 4
+    agrees(search, *arrays)
+    assert "vmaskmov" not in text_of(module_of(search, *arrays), "assembly")

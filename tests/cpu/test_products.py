@@ -39,6 +39,11 @@ def test_products_with_an_epilogue(name):
     assert "in registers" in schedules(executable)
 
 
+@pytest.mark.parametrize("features", [1, 5])
+def test_a_narrow_image_of_many_channels(features):
+    agrees(lambda x, w: lax.conv(x, w, (1, 2), "SAME"), floats(3, 70, 2, 5), floats(features, 70, 3, 3))
+
+
 @pytest.mark.parametrize("layout", [("NHWC", "HWIO", "NHWC"), ("NCHW", "OIHW", "NCHW")])
 def test_convolutions_and_their_gradients(layout):
     def loss(x, w):

@@ -123,3 +123,55 @@ def test_edges_that_a_loop_never_reaches_do_not_lengthen_it(length, offsets):
     at = starts[0] + lane
     covered = [range(name.lo, name.hi + 1) for name, _ in pieces((at <= 562, at >= 0), lane, 8)]
     assert [n for piece in covered for n in piece] == list(range(length))
+
+
+@pytest.mark.parametrize("dtype", [np.int8, np.float32, np.complex64])
+@pytest.mark.parametrize("shape", [(2, 35, 131), (3, 2, 9, 17, 2), (3, 7, 5, 6, 3)])
+def test_short_dimensions_join_on_both_sides_of_a_transpose(dtype, shape):
+    def turned(x, y):
+        return x.T, lax.fori_loop(0, 2, lambda i, y: y + (x + i.astype(dtype)).T, y)
+
+    arrays = (np.round(floats(*each) * 4).astype(dtype) for each in (shape, shape[::-1]))
+    assert "turned in registers" in schedules(agrees(turned, *arrays, threads=3))
+
+
+@pytest.mark.parametrize("rows", [5, 7, 9])
+def test_a_long_function_of_a_narrow_transpose_runs_after_it(rows):
+    agrees(lambda x, y: jax.nn.gelu(x.T + y), floats(rows, 1003), floats(1003, rows))
+
+
+@pytest.mark.parametrize("padding", ["SAME", "VALID", [(1, 0), (2, 1), (0, 0)]])
+@pytest.mark.parametrize(("sizes", "strides"), [((2, 3, 1), (2, 3, 1)), ((3, 4, 5), (2, 4, 5))])
+def test_the_gradient_of_a_pool_repeats_its_elements(sizes, strides, padding):
+    def loss(x):
+        return (lax.reduce_window(x, 0.0, lax.add, sizes, strides, padding) ** 2).sum()
+
+    x = floats(11, 38, 21)
+    temporaries = agrees(jax.grad(loss), x).report.temporaries
+    assert sizes != strides or all(each.bytes < x.nbytes for each in temporaries)
+
+
+@pytest.mark.parametrize("dtype", [np.bool_, np.int8, np.float32])
+@pytest.mark.parametrize("width", [2, 3, 4])
+def test_long_folds_down_short_rows(dtype, width):
+    x = (floats(2001, 52, width) > 3).astype(dtype)
+    agrees(lambda x: (x.max((0, 1)), x.max((0, 2)), x.reshape(-1, width).sum(0, np.float32)), x)
+
+
+@pytest.mark.parametrize("dtype", [np.int8, np.float32])
+def test_rows_of_a_join_choose_their_source_once(dtype):
+    def joined(x, y):
+        return jnp.concatenate([x, x * x]) + y, jnp.pad(x, ((2, 1), (0, 0), (1, 0)), constant_values=1) * 2
+
+    x, y = (np.round(floats(*shape) * 4).astype(dtype) for shape in ((601, 2, 31), (1202, 1, 31)))
+    agrees(joined, x, y)
+    assert "else:" in text_of(module_of(joined, x, y), "loops")
+
+
+@pytest.mark.parametrize("combine", ["add", "set", "max"])
+def test_a_window_of_short_dimensions_is_one_row_which_threads_share(combine):
+    def scatter(x, at, updates):
+        return getattr(x.at[at], combine)(updates)
+
+    arrays = floats(3, 1539, 4, 2), np.array([2, 0, 5, 2, -1, 0, 2], np.int32), floats(7, 1539, 4, 2)
+    assert "pieces of the rows" in schedules(agrees(scatter, *arrays, threads=3))

@@ -83,6 +83,8 @@ def test_transforms(kind, dtype, batch, lengths):
         ("FFT", np.float32, (), (1500, 20)),
         ("IFFT", np.float64, (5,), (8 * 227,)),
         ("RFFT", np.float32, (), (113 * 127,)),
+        ("FFT", np.float64, (29,), (1031,)),
+        ("RFFT", np.float32, (50,), (2 * 1031,)),
         ("IRFFT", np.float32, (3,), (4 * 2003,)),
     ],
 )

@@ -104,8 +104,14 @@ def reduce_window(s):
     if x.shape.size and s.chance(0.5):
         window = cumulative(s, dims, s.rng.randrange(len(dims)))
     length, function = math.prod(dim.size for dim in window), arithmetic.associative(s, type)
-    x, op = s.tamed(x, 4e6 / length), ops.ReduceWindow(window, arithmetic.combiner(s, [function], [type]))
-    s.offer(s.emit(op, x, s.constant(arithmetic.neutral(function, type), type), bound=s.bound(x) * length))
+    x, start = s.tamed(x, 4e6 / length), s.constant(arithmetic.neutral(function, type), type)
+    if 0 < x.shape.size * length <= s.limit and s.chance(0.3):  # as in the gradient of a pool
+        window = tuple(ops.WindowDim(dim.size) for dim in window)
+        gaps = tuple(s.pick(dim.size - 1, dim.size - 1, 0) for dim in window)
+        low, high = (tuple(s.rng.randrange(dim.size // 2, dim.size + 1) for dim in window) for _ in range(2))
+        x = s.emit(ops.Pad(low, high, gaps), x, start, bound=s.bound(x))
+    op = ops.ReduceWindow(window, arithmetic.combiner(s, [function], [type]))
+    s.offer(s.emit(op, x, start, bound=s.bound(x) * length))
 
 
 def select_and_scatter(s, x=None):

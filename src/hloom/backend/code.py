@@ -53,6 +53,7 @@ class Frame:
         self.prologue: list[str] = []
         self._scratch: dict[int, Value] = {}
         self.declarations: set[str] = set()
+        self.before_bitcast: dict[str, Value] = {}
 
     def allocate(self, element: str, count: int, align: int) -> Value:
         name = f"%s{next(self.numbers)}"
@@ -90,10 +91,16 @@ class Code:
         return self.op(f"{opcode} {a}, {right.ref}", "i1" if "cmp " in opcode else a.element, a.lanes)
 
     def convert(self, opcode: str, a: Value, element: str, lanes: int | None = None) -> Value:
-        result = Value("", element, lanes or a.lanes)
-        return (
-            a if result.type == a.type else self.op(f"{opcode} {a} to {result.type}", element, result.lanes)
-        )
+        """A chain of bitcasts is cut short, or LLVM may give a load the type in its middle."""
+        wanted = Value("", element, lanes or a.lanes)
+        if opcode == "bitcast" and wanted.type != a.type:
+            a = self.frame.before_bitcast.get(a.ref, a)
+        if wanted.type == a.type:
+            return a
+        result = self.op(f"{opcode} {a} to {wanted.type}", element, wanted.lanes)
+        if opcode == "bitcast":
+            self.frame.before_bitcast[result.ref] = a
+        return result
 
     def resize(self, a: Value, element: str, signed: bool = True) -> Value:
         """An integer at another width."""
@@ -205,6 +212,12 @@ class Code:
             *arms,
             after,
         )
+
+    def either(self, condition: Value, arms: tuple[Code, Code], values: Sequence[Value]) -> Value:
+        """The first value, made in the first arm, is the likely one."""
+        self.branch(condition, *arms, likely=True)
+        sources = ", ".join(f"[{value.ref}, %{arm.label}]" for value, arm in zip(values, arms))
+        return self.op(f"phi {values[0].type} {sources}", values[0].element, values[0].lanes)
 
     def repeat(self, head: Code, condition: Value, body: Code) -> None:
         after = self.nested()

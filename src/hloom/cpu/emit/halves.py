@@ -4,12 +4,16 @@ from __future__ import annotations
 
 from hloom.backend.code import Code, Value
 from hloom.backend.emitter import Emitter
-from hloom.backend.instructions import ELEMENTS
+from hloom.backend.instructions import ELEMENTS, SPELLINGS
+from hloom.ir import post_order
 from hloom.loops import prim
-from hloom.loops.build import const
+from hloom.loops.build import bitcast, const
+from hloom.loops.complexes import Complex, is_packed, pack, unpack
 from hloom.loops.nodes import Expr, Type
 
 _HALF_OF = {Type.U64: Type.U32, Type.U128: Type.U64}
+_PART_OF = {Type.U32: Type.F32, Type.U64: Type.F64}
+_Pair = tuple[Expr, Expr]
 
 
 def shuffled(emitter: Emitter, node: Expr, code: Code) -> Value | None:
@@ -23,11 +27,50 @@ def shuffled(emitter: Emitter, node: Expr, code: Code) -> Value | None:
             return None
         both = code.convert("bitcast", whole, ELEMENTS[node.type], 2 * whole.lanes)
         return code.shuffle(both, None, range(is_high, both.lanes, 2))
-    if not (halves := _halves(node)) or (lanes := max(emitter(each).lanes for each in halves)) == 1:
+    if not (halves := _halves(node)):
+        return None
+    lanes = max(emitter(each).lanes for each in halves)
+    if both := _side_by_side(emitter, halves, lanes, code):
+        return code.convert("bitcast", both, ELEMENTS[node.type], lanes)
+    if lanes == 1:
         return None
     low, high = (emitter.widened(each, lanes) for each in halves)
     both = code.shuffle(low, high, [n // 2 + n % 2 * lanes for n in range(2 * lanes)])
     return code.convert("bitcast", both, ELEMENTS[node.type], lanes)
+
+
+def _side_by_side(emitter: Emitter, halves: tuple[Expr, Expr], lanes: int, code: Code) -> Value | None:
+    """Sums of complex numbers treat both parts alike, so those stay interleaved (SLP)."""
+    part = _PART_OF[halves[0].type]
+    root = bitcast(halves[0], part), bitcast(halves[1], part)
+    pairs = post_order([root], _operands)
+    wholes = {pair: _whole(*pair) for pair in pairs if not _operands(pair)}
+    if root in wholes or any(whole is None for whole in wholes.values()):
+        return None
+    values: dict[_Pair, Value] = {}
+    for pair in pairs:
+        if (whole := wholes.get(pair)) is None:
+            values[pair] = SPELLINGS[pair[0].op](code, pair[0], [values[each] for each in _operands(pair)])
+        else:
+            values[pair] = code.convert("bitcast", emitter.widened(whole, lanes), ELEMENTS[part], 2 * lanes)
+    return values[root]
+
+
+def _operands(pair: _Pair) -> list[_Pair]:
+    real, imag = pair
+    is_alike = real.op is imag.op and real.op in (prim.ADD, prim.SUB, prim.NEG)
+    return list(zip(real.args, imag.args)) if is_alike else []
+
+
+def _whole(real: Expr, imag: Expr) -> Expr | None:
+    """The complex number of which these are the parts, if it is at hand."""
+    if real.op is imag.op is prim.CONST:
+        return pack(Complex(real, imag))
+    if real.op is not prim.BITCAST or real.args[0].op is not prim.CAST:
+        return None
+    (whole,) = real.args[0].args
+    parts = unpack(whole) if is_packed(whole) else None
+    return whole if parts and parts.real is real and parts.imag is imag else None
 
 
 def _selected(emitter: Emitter, node: Expr, code: Code) -> Value | None:

@@ -16,7 +16,7 @@ from hloom.cpu.policy import MOST_SHUFFLED
 from hloom.loops import prim
 from hloom.loops.functions import substitute
 from hloom.loops.index import linear, terms_of
-from hloom.loops.nodes import Buffer, Expr, integer
+from hloom.loops.nodes import Buffer, Expr, Type, integer
 
 WINDOW_BYTES = 16
 """Shuffles within so many bytes are cheap on every target."""
@@ -64,7 +64,11 @@ def load_window(code: Code, window: Window, base: memory.Place, steps: Sequence[
     width = window.width
     mask = listed((int(n < window.present) for n in range(width)), "i1") if window.present < width else None
     origin = base._replace(start=code.binary("add", base.start, window.start)).address(code)
-    own = [memory.load(code, memory.Place(window.buffer, origin, step, width, 1), mask) for step in steps]
+    if window.buffer.type is Type.U128:  # as a pair of words, each goes straight into a vector register
+        addresses = (memory.Place(window.buffer, origin, step).address(code) for step in steps)
+        pairs = code.concatenate([code.op(f"load <2 x i64>, {at}, align 8", "i64", 2) for at in addresses])
+        return [code.convert("bitcast", pairs, "i128", len(steps))]
+    own = [memory.load(code, memory.Place(base.buffer, origin, step, width, 1), mask) for step in steps]
     return memory.turned(code, [code.concatenate(own[n::width]) for n in range(width)])
 
 

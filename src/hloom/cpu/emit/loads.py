@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import math
 from dataclasses import replace
 
 from hloom.backend.code import Code, Value, filled, i64, listed
@@ -14,7 +14,7 @@ from hloom.cpu.policy import MOST_SHUFFLED
 from hloom.cpu.target import Target
 from hloom.ir import post_order
 from hloom.loops import prim
-from hloom.loops.build import minimum
+from hloom.loops.build import clamp, minimum
 from hloom.loops.index import linear, stride_in, terms_of
 from hloom.loops.nodes import BOOL, Buffer, Expr, Type
 
@@ -28,6 +28,8 @@ def load(emitter: ValueEmitter, node: Expr, scope: Scope) -> Value:
     buffer, (position,), code = node.buffer, node.args, scope.code
     if shuffled := _shuffled(emitter, node, scope):
         return shuffled
+    if (position.lo < 0 or position.hi >= buffer.size) and (row := _in_some_row(emitter, node)) is not None:
+        return emitter.widened(row, scope.lanes.count if scope.lanes else 1)
     place, inside = emitter.place(buffer, position, scope), None
     mask = scope.lanes.mask if scope.lanes and place.lanes > 1 else None
     if position.lo < 0 or position.hi >= buffer.size:
@@ -48,6 +50,17 @@ def load(emitter: ValueEmitter, node: Expr, scope: Scope) -> Value:
     return memory.load(code, place, mask)
 
 
+def _in_some_row(emitter: ValueEmitter, node: Expr) -> Expr | None:
+    """Where the lanes leave the buffer only all together, a load from the nearest row needs no mask."""
+    (position,), size, moving = node.args, node.buffer.size, _moving(emitter, node.args[0])
+    terms, offset = terms_of(position - moving + moving.lo)
+    pitch = math.gcd(size, *terms.values())
+    column = moving - moving.lo + offset % pitch
+    if not column.free or not terms or column.hi >= pitch:
+        return None
+    return node.buffer[clamp(position - column, 0, size - pitch) + column]
+
+
 def _has_no_masks(place: memory.Place, target: Target) -> bool:
     """Whether a masked load would take a branch for each lane."""
     return place.buffer.type.bytes < WORD_BYTES and (place.stride != 1 or not target.masks_narrow_lanes)
@@ -58,13 +71,6 @@ def _near_the_buffer(code: Code, place: memory.Place) -> memory.Place:
     last = code.binary("add", place.start, place.lanes - 1)
     touches = code.binary("icmp ult", last, place.buffer.size + place.lanes - 1)
     return place._replace(start=code.select(touches, place.start, i64(0)))
-
-
-def _either(code: Code, is_plain: Value, arms: tuple[Code, Code], values: Sequence[Value]) -> Value:
-    """The first value, made in the first arm, is the likely one."""
-    code.branch(is_plain, *arms, likely=True)
-    sources = ", ".join(f"[{value.ref}, %{arm.label}]" for value, arm in zip(values, arms))
-    return code.op(f"phi {values[0].type} {sources}", values[0].element, values[0].lanes)
 
 
 def _whole_where_it_fits(code: Code, place: memory.Place, mask: Value) -> Value:
@@ -79,7 +85,7 @@ def _whole_where_it_fits(code: Code, place: memory.Place, mask: Value) -> Value:
         plain.select(mask, whole, whole._replace(ref="zeroinitializer")),
         memory.load(masked, place, mask),
     )
-    return _either(code, fits, (plain, masked), values)
+    return code.either(fits, (plain, masked), values)
 
 
 def _apart(emitter: ValueEmitter, node: Expr, place: memory.Place, scope: Scope) -> Value | None:
@@ -110,7 +116,7 @@ def _as_a_run(node: Expr, place: memory.Place, scope: Scope) -> Value | None:
         memory.load(gathered, place, mask),
     ]
     is_run = code.binary("icmp eq", code.convert("bitcast", strays, f"i{place.lanes}", 1), 0)
-    return _either(code, is_run, (plain, gathered), values)
+    return code.either(is_run, (plain, gathered), values)
 
 
 def _mostly_counts(position: Expr, variable: Expr) -> bool:
@@ -149,20 +155,31 @@ def _field(emitter: ValueEmitter, node: Expr, place: memory.Place, scope: Scope)
     return scope.code.binary("icmp ne", value, 0) if buffer.type is BOOL else value
 
 
+def _moving(emitter: ValueEmitter, position: Expr) -> Expr:
+    """The terms in which the lanes differ."""
+    return linear(term for term in terms_of(position)[0].items() if emitter.varying & term[0].free)
+
+
+def _loads_singly(emitter: ValueEmitter, buffer: Buffer, position: Expr) -> bool:
+    moving = _moving(emitter, position)
+    return lookups.loads_singly(min(moving.hi - moving.lo, buffer.size) * buffer.type.bytes, emitter.target)
+
+
 def _in_window(emitter: ValueEmitter, node: Expr, place: memory.Place, scope: Scope) -> Value | None:
     assert scope.lanes
     buffer, (position,), window = node.buffer, node.args, emitter.windows().get(node)
     offset = terms_of(position)[1]
-    singly = lookups.loads_singly(buffer, emitter.target) if place.offsets else not scope.lanes.mask
-    if window is None and singly:
+    singly = _loads_singly(emitter, buffer, position) if place.offsets else not scope.lanes.mask
+    if window is None and (singly or buffer.type is Type.U128):
         window = Window(buffer, position - offset, offset, 1, 1)
     if window is None or window.width > place.lanes:
         return None
     if window not in scope.known:
         *steps, start = _each_lane_of(emitter, buffer, window.base, scope)
-        fields = load_window(scope.code, window, memory.Place(buffer, place.pointer, start), steps)
+        fields = load_window(scope.code, window, memory.Place(buffer, place.pointer, start).of_bytes(), steps)
         scope.known |= {window: fields[0]} | {(window, n): each for n, each in enumerate(fields)}
-    return scope.known[window, offset - window.start]
+    value = scope.known[window, offset - window.start]
+    return scope.code.binary("icmp ne", value, 0) if buffer.type is BOOL else value
 
 
 def _in_word(emitter: ValueEmitter, node: Expr, scope: Scope) -> Value | None:
@@ -171,6 +188,7 @@ def _in_word(emitter: ValueEmitter, node: Expr, scope: Scope) -> Value | None:
     count, window = WORD_BYTES // buffer.type.bytes, emitter.windows().get(node)
     if not 1 < count <= buffer.size or (window and window.width > count):
         return None
+    singly = _loads_singly(emitter, buffer, position)
     phase, entries = terms_of(position)[1] % count, buffer.size // count
     first = minimum(position - phase * (position.lo >= phase), buffer.size - count)
     if emitter.varying.isdisjoint(first.free):
@@ -180,19 +198,21 @@ def _in_word(emitter: ValueEmitter, node: Expr, scope: Scope) -> Value | None:
         table = memory.Place(buffer, emitter.pointer_to(buffer), i64(0))
         registers, within = _table(table, entries, emitter.top, emitter.target), position % count
         words = lookups.look_up(code, registers, emitter(position // count))
+    elif singly and not window:
+        return None
     else:
         if (buffer, first, "words") not in scope.known:
-            scope.known[buffer, first, "words"] = _words(emitter, buffer, first, scope)
+            scope.known[buffer, first, "words"] = _words(emitter, buffer, first, singly, scope)
         words, within = scope.known[buffer, first, "words"], position - first
     bits = emitter.widened(within * (8 * buffer.type.bytes), words.lanes, "i32")
     value = code.resize(code.binary("lshr", words, bits), f"i{8 * buffer.type.bytes}")
     return code.binary("icmp ne", value, 0) if buffer.type is BOOL else value
 
 
-def _words(emitter: ValueEmitter, buffer: Buffer, first: Expr, scope: Scope) -> Value:
+def _words(emitter: ValueEmitter, buffer: Buffer, first: Expr, singly: bool, scope: Scope) -> Value:
     assert scope.lanes
     code, place = scope.code, emitter.place(buffer, first, scope)
-    if "avx2" in emitter.target.features and not lookups.loads_singly(buffer, emitter.target):
+    if "avx2" in emitter.target.features and not singly:
         addresses, nothing = place.addresses(code), Value("zeroinitializer", "i32", place.lanes)
         mask = scope.lanes.mask or filled(1, "i1", place.lanes)
         return code.intrinsic("masked.gather", nothing, place.aligned(addresses), mask, nothing)
@@ -229,7 +249,7 @@ def _shuffled(emitter: ValueEmitter, node: Expr, scope: Scope) -> Value | None:
 
 def _looked_up(emitter: ValueEmitter, node: Expr, scope: Scope) -> Value | None:
     buffer, (position,) = node.buffer, node.args
-    moving = linear(term for term in terms_of(position)[0].items() if emitter.varying & term[0].free)
+    moving = _moving(emitter, position)
     entries, start = moving.hi - moving.lo + 1, position - moving + moving.lo
     by_bytes = scope.lanes and lookups.shuffles_bytes(buffer.type, entries, scope.lanes.count, emitter.target)
     if not by_bytes and entries > lookups.most_entries(buffer.type, emitter.target):

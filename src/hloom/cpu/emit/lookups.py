@@ -7,9 +7,9 @@ from collections.abc import Sequence
 from hloom.backend.code import Code, Value, listed
 from hloom.cpu.emit import arm, memory, x86
 from hloom.cpu.target import Target
-from hloom.loops.nodes import Buffer, Type
+from hloom.loops.nodes import Type
 
-NEAR_BYTES = 256 << 10
+NEAR_BYTES = 1 << 20
 BYTE_ROW = 16
 """AVX2 shuffles bytes only within so many, and a NEON register has so many."""
 
@@ -31,9 +31,9 @@ def shuffles_bytes(type: Type, entries: int, lanes: int, target: Target) -> bool
     return type in (Type.I8, Type.U8) and entries <= 256 and is_whole
 
 
-def loads_singly(table: Buffer, target: Target) -> bool:
+def loads_singly(table_bytes: int, target: Target) -> bool:
     """A slow gather instruction still does better where loads wait for memory, by having more under way."""
-    return target.has_slow_gathers and table.bytes <= NEAR_BYTES
+    return target.has_slow_gathers and table_bytes <= NEAR_BYTES
 
 
 def load_table(code: Code, first: memory.Place, entries: int, lanes: int) -> list[Value]:

@@ -117,7 +117,7 @@ def load_records(code: Code, place: Place, mask: Value | None) -> Value:
     return load(code, *_records(code, place, mask))
 
 
-def store(code: Code, place: Place, value: Value, mask: Value | None) -> None:
+def store(code: Code, place: Place, value: Value, mask: Value | None, volatile: bool = False) -> None:
     if place.buffer.type is BOOL:
         place, value = place.of_bytes(), code.resize(value, "i8", signed=False)
     if place.stride == -1:
@@ -138,7 +138,7 @@ def store(code: Code, place: Place, value: Value, mask: Value | None) -> None:
     elif mask:
         code.do(f"call void @llvm.masked.store({value}, {place.aligned(place.address(code))}, {mask})")
     else:
-        code.do(f"store {value}, {place.address(code)}, align {place.align}")
+        code.do(f"store {'volatile ' * volatile}{value}, {place.address(code)}, align {place.align}")
 
 
 def store_first(code: Code, place: Place, value: Value, count: int) -> None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Sequence, Set
 from functools import cache
 
 from hloom.backend.code import Code, Value, i64
@@ -13,6 +13,7 @@ from hloom.backend.instructions import ELEMENTS, IN_MEMORY
 from hloom.cpu.emit import loads, memory, outlining, x86
 from hloom.cpu.emit.interleaved import windows_of
 from hloom.cpu.emit.values import ValueEmitter
+from hloom.cpu.policy import STACK_BUFFER_BYTES
 from hloom.cpu.target import Target
 from hloom.loops import prim
 from hloom.loops.functions import Function, walk
@@ -65,6 +66,7 @@ def emit(
     emitter.windows = cache(
         lambda: windows_of(walk(e for s in statements_in(block) for e in expressions_of(s)))
     )
+    emitter.reread = {each.buffer for each in statements_in(block) if isinstance(each, Read)}
     for name, value in zip((FIRST, LAST, TASK), span):
         emitter.bind(name, value, emitter.top)
     emitter.block(block, emitter.top)
@@ -74,6 +76,8 @@ def emit(
 
 class StatementEmitter(ValueEmitter):
     has_bypassed = False
+    reread: Set[Buffer] = frozenset()
+    """The buffers that `Read` statements name."""
 
     def load(self, node: Expr, scope: Scope) -> Value:
         return loads.load(self, node, scope)
@@ -155,8 +159,8 @@ class StatementEmitter(ValueEmitter):
     def _stores(self, stores: list[Store], scope: Scope) -> None:
         """All values come first, since a store may overwrite what a later value loads."""
         for store in stores:
-            if store.buffer.kind == "local":  # which nothing loads; an early store frees a register
-                continue
+            if store.buffer.kind == "local" or store.buffer in self.reread:
+                continue  # nothing loads from these, and an early store frees a register
             self(store.value)
             if store.position.op is not prim.CONST:
                 self.place(store.buffer, store.position, scope)
@@ -181,7 +185,17 @@ class StatementEmitter(ValueEmitter):
                 self._bypass(store, place, scope.code)
             else:
                 mask = None if self._fills_the_end(store, place) else self._store_mask(scope, place)
-                memory.store(scope.code, place, self.widened(store.value, place.lanes, element), mask)
+                value = self.widened(store.value, place.lanes, element)
+                memory.store(scope.code, place, value, mask, self._would_be_masked(store))
+
+    def _would_be_masked(self, store: Store) -> bool:
+        """LLVM stores a choice between a new value and the old one with a mask, unless that is volatile."""
+        if store.value.op is not prim.SELECT or self.target.masks_narrow_lanes:
+            return False
+        home = self.home_of(store.buffer)
+        olds = (each for each in store.value.args[1:] if each.op in (prim.LOAD, prim.PREFETCH, prim.VAR))
+        keeps = any(each.op is prim.VAR or self.home_of(each.buffer) is home for each in olds)
+        return keeps and home.kind != "local" and home.bytes > STACK_BUFFER_BYTES
 
     def _bypass(self, store: Store, place: memory.Place, code: Code) -> None:
         value = self.widened(store.value, place.lanes, ELEMENTS[store.buffer.type])

@@ -168,8 +168,23 @@ def _range(code: Code, type: Type, args: Sequence[Value], mode: int) -> Value:
     )
 
 
+def _cast(code: Code, node: Expr, args: Sequence[Value]) -> Value:
+    """Only AVX-512 converts 64-bit lanes. Each half is exact in a double, and their sum rounds once."""
+    (value,) = args
+    if node.type is not Type.F64 or value.element != "i64" or value.lanes == 1 or node.args[0].lo >= 0:
+        return SPELLINGS[node.op](code, node, args)
+    high = code.binary("xor", code.binary("lshr", value, 32), 0x4530000080000000)
+    low = code.binary("or", code.binary("and", value, 0xFFFFFFFF), 0x4330000000000000)
+    high, low = (code.convert("bitcast", each, "double") for each in (high, low))
+    high = code.binary("fsub", high, _constant(2.0**84 + 2.0**63 + 2.0**52, Type.F64, value.lanes))
+    return code.binary("fadd", high, low)
+
+
 def spellings_for(target: Target) -> dict[Prim, Spelling]:
-    return dict.fromkeys((prim.MIN, prim.MAX), partial(_extreme, target)) if target.is_x86 else {}
+    if not target.is_x86:
+        return {}
+    spellings: dict[Prim, Spelling] = dict.fromkeys((prim.MIN, prim.MAX), partial(_extreme, target))
+    return spellings if "avx512dq" in target.features else spellings | {prim.CAST: _cast}
 
 
 def permuted(code: Code, words: Sequence[Value], indices: Value) -> tuple[list[Value], int]:

@@ -57,7 +57,9 @@ def prefetch_rows(
                 for e in order
                 if e in inside_folds and abs(stride_in(position, e) or 0) * load.type.bytes >= 1024
             ]
-        if steps:
+        if steps and not loaded and steps[-1].hi < 2 * PREFETCH_ROWS:  # few rows, each of which goes on
+            later[load] = position + STREAM_AHEAD // 4 // load.type.bytes
+        elif steps:
             step = steps[-1]
             future = (
                 ahead(position, step) if ahead else substitute([position], {step: step + PREFETCH_ROWS})[0]
@@ -185,7 +187,10 @@ def prefetch_streams(
                 inner = each.variable if each.lanes > 1 else vector
                 each = replace(each, body=prefetch_streams(each.body, large, (*order, each.variable), inner))
             elif isinstance(each, If):
-                each = replace(each, body=prefetch_streams(each.body, large, order, vector))
+                body, otherwise = (
+                    prefetch_streams(b, large, order, vector) for b in (each.body, each.otherwise)
+                )
+                each = replace(each, body=body, otherwise=otherwise)
             elif isinstance(each, EachLane):
                 *values_, condition = _streaming((*each.values, each.condition), order, vector, large)
                 each = replace(each, values=values_, condition=condition)

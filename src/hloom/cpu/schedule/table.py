@@ -159,7 +159,7 @@ def _register_tiles(piece: _Piece, machine: Machine) -> list[Pack | Nest] | None
 
 
 _ALGEBRA = _matrices, _symmetry, _split_k, _periods
-_SCHEDULES: tuple[Callable[[_Piece, Machine], Sequence[Pack | Nest] | None], ...] = (
+_SCHEDULES: tuple[Callable[[_Piece, Machine], Sequence[Map | Nest] | None], ...] = (
     schedule_tiny,
     schedule_transpose,
     schedule_stream,

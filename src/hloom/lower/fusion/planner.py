@@ -164,11 +164,10 @@ class _Planner:
             return "interleaves its operands"
         if in_step and times <= 1 and interleaves(instruction, self.policy):
             return None
-        if in_pieces(instruction, self.policy) and (
-            times > 1 or self.costs.element[instruction] > self.policy.storing or isinstance(op, ops.Pad)
-        ):
+        cost, storing = self.costs.element[instruction], self.costs.storing(instruction)
+        if in_pieces(instruction, self.policy) and (times > 1 or cost > storing or isinstance(op, ops.Pad)):
             return "cheaper to write piece by piece"
-        if self.costs.element[instruction] * (times - 1) > self.costs.storing(instruction):
+        if cost * (times - 1) > storing:
             return f"would be computed {times:.3g} times"
         return None
 

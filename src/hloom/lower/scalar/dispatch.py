@@ -83,4 +83,7 @@ def weight(op: Op, type: ElementType) -> int:
     if type.kind not in FUNCTIONS[op.function].kinds:
         return 1
     operands = [variable("x", storage_type(type)) for _ in range(FUNCTIONS[op.function].arity)]
-    return sum(_NODE_WEIGHTS.get(each.op, 1) for each in walk([_function(op.function, type, operands)]))
+    nodes = walk([_function(op.function, type, operands)])
+    if type.is_complex:  # between fused ops, the parts stay apart
+        nodes = [each for each in nodes if each.type.is_float or each.type is Type.BOOL]
+    return sum(_NODE_WEIGHTS.get(each.op, 1) for each in nodes)

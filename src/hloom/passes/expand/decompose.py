@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from typing import Any
 
@@ -12,6 +13,9 @@ from hloom.passes.expand.accuracy import function_accuracy, product_algorithm
 from hloom.passes.expand.bitcasts import bitcast
 from hloom.passes.expand.random_bits import random_bits
 from hloom.passes.rewriter import Graph, Rules, Values, index_type
+
+LEAST_INTERLEAVED = 8
+"""A complex dot with fewer rows, columns or terms gains nothing from being one real dot."""
 
 
 def working_type(type: ElementType) -> ElementType:
@@ -117,10 +121,28 @@ def _product_types(graph: Graph, op: ops.Dot | ops.Convolution, node: Instructio
     shape = node.shape.with_type(common.real)
     if not common.is_complex:
         return graph.convert(graph.add(op, (lhs, rhs), shape), result)
-    (a, b), (c, d) = ((graph.apply("real", x), graph.apply("imag", x)) for x in (lhs, rhs))
-    real = graph.apply("subtract", graph.add(op, (a, c), shape), graph.add(op, (b, d), shape))
-    imaginary = graph.apply("add", graph.add(op, (a, d), shape), graph.add(op, (b, c), shape))
+    lefts, rights = ([graph.apply("real", x), graph.apply("imag", x)] for x in (lhs, rhs))
+    together = _in_one_dot(graph, op, lefts, rights) if isinstance(op, ops.Dot) else None
+    ac, ad, bc, bd = together or (graph.add(op, pair, shape) for pair in itertools.product(lefts, rights))
+    real, imaginary = graph.apply("subtract", ac, bd), graph.apply("add", ad, bc)
     return graph.convert(graph.apply("complex", real, imaginary), result)
+
+
+def _in_one_dot(graph: Graph, op: ops.Dot, lefts: Values, rights: Values) -> Values | None:
+    """The four products of parts, from matrices of interleaved parts. So each factor is packed only once."""
+    dims = lefts[0].shape.dims
+    batch = math.prod(dims[dim] for dim in op.lhs_batch_dims)
+    depth = math.prod(dims[dim] for dim in op.lhs_contracting_dims)
+    if depth < LEAST_INTERLEAVED or not batch:
+        return None
+    if min(lefts[0].shape.size, rights[0].shape.size) < LEAST_INTERLEAVED * batch * depth:
+        return None
+    layers = ([graph.reshape(x, (*x.shape.dims, 1)) for x in parts] for parts in (lefts, rights))
+    whole = graph.make(op, *(graph.make(ops.Concatenate(a.shape.rank - 1), a, b) for a, b in layers))
+    middle, outer = len(dims) - len(op.lhs_contracting_dims), whole.shape.dims
+    before, after = outer[:middle], outer[middle + 1 : -1]
+    corners = ((*[0] * middle, p, *[0] * len(after), q) for p, q in itertools.product((0, 1), repeat=2))
+    return [graph.reshape(graph.slice(whole, at, (*before, 1, *after, 1)), before + after) for at in corners]
 
 
 def positions(graph: Graph, dims: Dims, type: ElementType) -> Instruction:

@@ -17,7 +17,7 @@ LEAST_BATCH = 8
 MOST_SMALL_SIDE = 16
 """With more rows or columns, a register tile repays turning the factors and the result."""
 LEAST_FEATURES = 8
-"""With fewer output features than this, vectors do better along the image."""
+"""With fewer output features than this, vectors do better along the image, unless that is as narrow."""
 
 
 def prepare_products(module: Module, options: Options) -> Module:
@@ -115,7 +115,9 @@ def _prepare(graph: Graph, op: ops.Convolution, node: Instruction) -> Instructio
         return graph.add(op, (image, kernel), node.shape)
     rank, features = image.shape.rank, kernel.shape.dims[op.kernel_dims[0]]
     groups = op.feature_group_count * op.batch_group_count
-    if features // groups >= LEAST_FEATURES and (turned := with_features_last(graph, op, node)):
+    width, channels = node.shape.dims[op.output_dims[-1]], kernel.shape.dims[op.kernel_dims[1]]
+    fills_lanes = features // groups >= LEAST_FEATURES or (op.window and width < LEAST_FEATURES <= channels)
+    if fills_lanes and (turned := with_features_last(graph, op, node)):
         return turned
     plain = tuple(replace(dim, low=0, high=0, base_dilation=1) for dim in op.window)
     if plain == op.window:

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from itertools import chain
 
 from hloom import ops
 from hloom.analysis.combiners import recognise
 from hloom.ir import Instruction
 from hloom.passes.expand.decompose import as_result, is_pointwise, mapped, working_type
 from hloom.passes.rewriter import Graph
+from hloom.passes.simplify.folding import splat_of
 from hloom.passes.simplify.views import is_unit_reshape, long_dims, placed, squeezed
 
 
@@ -50,6 +52,30 @@ def reduce(graph: Graph, op: ops.Reduce, node: Instruction) -> Instruction | Non
         return None
     result = reduced([x.operands[0]], [n for n, d in enumerate(targets) if d in op.dimensions])[0]
     return graph.broadcast(result, dims, (kept.index(d) for d in targets if d in kept))
+
+
+def spread_window(graph: Graph, op: ops.ReduceWindow, node: Instruction) -> Instruction | None:
+    """A window as long as a pad's period meets one element, so the gradient of a pool is a repeat."""
+    padded, initial = node.operands[0], node.operands[-1]
+    pad = padded.op
+    if len(node.operands) > 2 or not isinstance(pad, ops.Pad) or padded.operands[1] is not initial:
+        return None
+    if recognise(op.to_apply).name != "add" or splat_of(initial) != 0:
+        return None
+    times = [gap + 1 if dim == ops.WindowDim(gap + 1) else 1 for dim, gap in zip(op.window, pad.interior)]
+    x, rank = padded.operands[0], len(times)
+    if max(times, default=1) == 1 or not x.shape.size:
+        return None
+    spread = graph.broadcast(x, chain(*zip(x.shape.dims, times)), range(0, 2 * rank, 2))
+    repeated = graph.reshape(spread, (size * n for size, n in zip(x.shape.dims, times)))
+    edges = (
+        tuple(each - n + 1 for each, n in zip(side, times)) for side in (pad.low, pad.high, pad.interior)
+    )
+    rest = graph.make(ops.Pad(*edges), repeated, initial)
+    window = tuple(dim if n == 1 else ops.WindowDim(1) for dim, n in zip(op.window, times))
+    if set(window) == {ops.WindowDim(1)}:
+        return graph.apply("add", initial, rest)
+    return graph.make(replace(op, window=window), rest, initial)
 
 
 def empty_product(graph: Graph, op: ops.Dot | ops.Convolution, node: Instruction) -> Instruction | None:

@@ -32,7 +32,7 @@ RULES: Rules = {
     ops.Pad: [empty, views.pad, fold],
     ops.Reduce: [empty, reductions.reduce, fold],
     ops.ReducePrecision: [empty, before_views, fold],
-    ops.ReduceWindow: [empty],
+    ops.ReduceWindow: [empty, reductions.spread_window],
     ops.Reshape: [empty, views.reshape, fold],
     ops.Reverse: [empty, views.reverse, fold],
     ops.Scatter: [empty, indexing.scatter, fold],

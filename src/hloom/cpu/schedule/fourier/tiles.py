@@ -14,19 +14,21 @@ from hloom.cpu.schedule.fourier.prefetch import Stream
 from hloom.cpu.schedule.nests import shared_loops
 from hloom.cpu.target import Target
 from hloom.loops import prim
-from hloom.loops.build import const, minimum
+from hloom.loops.build import assume, const, minimum
 from hloom.loops.complexes import Complex
 from hloom.loops.functions import extent_of, walk
 from hloom.loops.index import Index, flatten, stride_in
 from hloom.loops.nodes import Buffer, Expr, counter, integer
-from hloom.loops.passes.fourier.sweeps import Scratch, Sink, Source, Sweeps, core_length
+from hloom.loops.passes.fourier.sweeps import Scratch, Sink, Source, Sweeps, complex_length, core_length
 from hloom.loops.program import Fourier
 from hloom.loops.spaces import extent
-from hloom.loops.statements import Compute, Nest, Store, Transpose
+from hloom.loops.statements import TASK, Compute, Nest, Store, Transpose
 from hloom.loops.writer import Writer
 
 MOST_TILE_BYTES = 80 << 10
 """Of each of the two arrays that a tile passes between. They are on the stack."""
+MOST_CONVOLVED_BYTES = CACHE_BYTES // 2
+"""A convolution that is split passes through memory four times, so its arrays rather leave the stack."""
 MOST_RADIX = {16: 10, 32: 16}
 """By the count of registers. A larger butterfly spills as much as it spares."""
 WAY_BYTES = 4096
@@ -51,7 +53,8 @@ def vectors_a_row(rows: int, native: int) -> float:
 
 
 def fits(step: Fourier, target: Target) -> bool:
-    return 2 * core_length(step) * target.vector_bytes <= MOST_TILE_BYTES
+    most = MOST_TILE_BYTES if core_length(step) == complex_length(step) else MOST_CONVOLVED_BYTES
+    return 2 * core_length(step) * target.vector_bytes <= most
 
 
 def _positions(roots: Sequence[Expr], stores: Sequence[Store] = ()) -> list[Expr]:
@@ -74,7 +77,7 @@ def schedule_tiles(step: Fourier, machine: Machine) -> Nest:
         ),
         default=None,
     )
-    tile = _Tile(step, row, native, machine.target)
+    tile = _Tile(step, row, native, machine)
     tile.write_out()
     outer = [tile.number if each is row else each for each in step.variables]
     length = core_length(step)
@@ -87,8 +90,8 @@ def schedule_tiles(step: Fourier, machine: Machine) -> Nest:
 class _Tile(Sweeps):
     """Its arrays hold a vector of real parts and a vector of imaginary parts for each element."""
 
-    def __init__(self, step: Fourier, row: Expr | None, native: int, target: Target) -> None:
-        super().__init__(step, MOST_RADIX[target.registers])
+    def __init__(self, step: Fourier, row: Expr | None, native: int, machine: Machine) -> None:
+        super().__init__(step, MOST_RADIX[machine.target.registers])
         rows = 1 if row is None else extent(row)
         self.row, self.lanes, self.code = row, _lanes(rows, native), Writer()
         self.number = counter("tile", -(-rows // self.lanes))
@@ -99,6 +102,13 @@ class _Tile(Sweeps):
         self.streams: list[list[Stream]] = []
         """What each of the next sweeps prefetches."""
         self.arrays = [Buffer("tile", self.type, 0, "local") for _ in range(2)]
+        self.share = integer(0)
+        """Where this thread's part of each array begins, in vectors."""
+        if 2 * core_length(step) * self.lanes * self.type.bytes > MOST_TILE_BYTES:
+            room = self._room(core_length(step), 2)
+            size, reason = machine.threads * room * self.lanes, "scratch of a Fourier transform"
+            self.arrays = [Buffer("tile", self.type, size, reason=reason) for _ in range(2)]
+            self.share = assume(TASK, 0, machine.threads - 1) * room
 
     def write_out(self) -> None:
         step = self.step
@@ -155,21 +165,25 @@ class _Tile(Sweeps):
     def _store(self, k: Expr, z: Complex, row: Expr) -> None:
         self.stores += self.step.stores_at(k, z, self._in_row(row))
 
+    def _with_gaps(self, vector: Expr) -> Expr:
+        way = WAY_BYTES // (self.lanes * self.type.bytes)
+        return vector + vector // way * (2 if core_length(self.step) % 32 == 0 else 0)
+
+    def _room(self, length: int, parts: int) -> int:
+        return self._with_gaps(integer(length * parts)).number
+
     def scratch(self, length: int, parts: int = 2) -> Scratch:
         chosen: list[Buffer] = []
-        way = WAY_BYTES // (self.lanes * self.type.bytes)
-        gap = 2 if length * parts >= way and core_length(self.step) % 32 == 0 else 0
 
         def vectors(at: Expr) -> list[tuple[Buffer, Expr]]:
-            first = at * parts + at * parts // way * gap
+            first = self.share + self._with_gaps(at * parts)
             return [(chosen[0], first + n) for n in range(parts)]
 
         def write(at: Expr, z: Complex) -> None:
             if not chosen:  # the array that was not written last
                 self.arrays.reverse()
                 chosen.append(self.arrays[0])
-                size = length * parts + length * parts // way * gap
-                chosen[0].size = max(chosen[0].size, size * self.lanes)
+                chosen[0].size = max(chosen[0].size, self._room(length, parts) * self.lanes)
             self._write(vectors(at), z)
 
         return Scratch(lambda at: self._read(vectors(at)), write)

@@ -10,10 +10,10 @@ from hloom.cpu.schedule.chains import chains
 from hloom.cpu.schedule.costs import BYTES_A_CYCLE, CACHE_BYTES, Estimate, Machine, native_lanes
 from hloom.cpu.schedule.maps.long_rows import with_short_rows_joined
 from hloom.cpu.schedule.maps.paired_gathers import with_neighbours_paired
-from hloom.cpu.schedule.maps.peeling import pieces, without_tail
+from hloom.cpu.schedule.maps.peeling import pieces, seam, without_tail
 from hloom.cpu.schedule.maps.short_loops import (
-    unroll_short,
     with_short_loop_jammed,
+    with_short_loops_unrolled,
     with_windows_written_out,
     without_row_folds,
 )
@@ -21,12 +21,12 @@ from hloom.cpu.schedule.nests import is_balanced, loops, share
 from hloom.cpu.schedule.prefetch import prefetch_rows
 from hloom.loops import prim
 from hloom.loops.functions import Folding, extent_of, rewrite, substitute, walk
-from hloom.loops.nodes import Expr
+from hloom.loops.nodes import BOOL, Expr
 from hloom.loops.passes.packing import Pack, pack_loads
 from hloom.loops.passes.unrolling import shortened
 from hloom.loops.program import Map
 from hloom.loops.spaces import Roots, extent, folds_in, power_of_two, refolded
-from hloom.loops.statements import Block, Nest
+from hloom.loops.statements import Block, If, Nest
 
 LIGHT_NODES = 60
 """A body with fewer is cheap to copy."""
@@ -115,6 +115,12 @@ def _lanes(step: Map, vector: Expr, estimate: Estimate, machine: Machine) -> tup
     return min(native << registers.bit_length() - 1, power_of_two(extent(vector))), accumulators
 
 
+def _most_lanes(step: Map, vector: Expr, machine: Machine) -> int:
+    """Between blocks, LLVM keeps more booleans than one register has bytes as that many scalars."""
+    has_booleans = any(each.type is BOOL and vector in each.free for each in step.nodes)
+    return machine.target.vector_bytes if has_booleans else power_of_two(extent(vector))
+
+
 def _vectorised(choice: _Choice, machine: Machine) -> tuple[list[Pack], Roots, Expr | None, int]:
     """What to pack first, the roots with their folds scheduled, the variable in lanes, and how many."""
     step, estimate, vectors, _ = choice
@@ -126,13 +132,14 @@ def _vectorised(choice: _Choice, machine: Machine) -> tuple[list[Pack], Roots, E
     for fold in estimate.folds:
         folding = fold.folding
         for own in vectors.intersection(folding.variables):
-            lanes = _fold_lanes(fold, extent(own), estimate.lanes)
+            lanes = min(_fold_lanes(fold, extent(own), estimate.lanes), _most_lanes(step, own, machine))
             foldings[folding] = folding.in_lanes(own, lanes)
     roots = refolded(roots, foldings)
     vector = next((each for each in variables if each in vectors), None)
     if vector is None:
         return packs, roots, None, 1
     lanes, accumulators = _lanes(step, vector, estimate, machine)
+    lanes = min(lanes, _most_lanes(step, vector, machine))
     is_light = estimate.size < LIGHT_NODES and estimate.bytes < CACHE_BYTES // 4
     if 0 < accumulators * lanes <= 4 * estimate.lanes and is_light:
         # So few accumulators wait for themselves.
@@ -155,7 +162,8 @@ def schedule_map(step: Map, machine: Machine) -> list[Pack | Nest]:
         return [Nest(step.stores, cycles=len(step.nodes), schedule="scalar")]
     may_overlap = not step.may_be_in_place
     step = with_short_rows_joined(with_short_loop_jammed(step), native_lanes(step.nodes, machine.target))
-    choice = _best(unroll_short(with_windows_written_out(step)), machine)
+    options = (_best(each, machine) for each in with_short_loops_unrolled(with_windows_written_out(step)))
+    choice = min(options, key=lambda each: each.cycles)
     step, variables = choice.step, choice.step.variables
     packs, roots, vector, lanes = _vectorised(choice, machine)
     moved = choice.estimate.bytes, extent_of(variables) * sum(store.value.type.bytes for store in step.stores)
@@ -178,11 +186,15 @@ def schedule_map(step: Map, machine: Machine) -> list[Pack | Nest]:
     body: Block = step.stores_with(roots)
     parts: list[Expr] = []
     if vector is not None:
-        at, body = variables.index(vector), []
-        for name, own in pieces(roots, vector, lanes):
-            inner = loops(variables[at + 1 :], step.stores_with(own), unit)
-            body += loops((name,), inner, name if unit is vector else None, name, lanes, of=vector)
-            parts += [name] * (unit is vector)
-        variables = variables[:at]
+        at, arms = variables.index(vector), list[Block]()
+        test, *versions = seam(roots, variables[:at], vector) or (None, roots)
+        for version in versions:
+            body = []
+            for name, own in pieces(version, vector, lanes):
+                inner = loops(variables[at + 1 :], step.stores_with(own), unit)
+                body += loops((name,), inner, name if unit is vector else None, name, lanes, of=vector)
+                parts += [name] * (unit is vector)
+            arms.append(body)
+        variables, body = variables[:at], body if test is None else [If(test, *arms)]
     nest = Nest(loops(variables, body, unit), units, int(cycles), align, description, unit)
     return [*packs, replace(nest, unit_parts=parts)]

@@ -6,14 +6,16 @@ from itertools import pairwise
 
 from hloom.loops import prim
 from hloom.loops.build import minimum
-from hloom.loops.functions import substitute, walk
+from hloom.loops.functions import extent_of, rewrite, substitute, walk
 from hloom.loops.index import stride_in
-from hloom.loops.nodes import INDEX, Expr, counter, variable
+from hloom.loops.nodes import BOOL, INDEX, Expr, counter, integer, variable
 from hloom.loops.program import Map
-from hloom.loops.spaces import Roots, extent, folds_in
+from hloom.loops.spaces import Roots, Variables, extent, folds_in
 
 MOST_NODES = 250
 LEAST_VECTORS = 4
+LEAST_UNSWITCHED = 1 << 16
+"""With fewer elements, a second copy of the loop does not repay compiling it."""
 LEAST_NODES_UNCOPIED = 1000
 """So long a body is not copied for a last, masked vector, which would double the time to compile it."""
 
@@ -28,6 +30,22 @@ def _thresholds(nodes: list[Expr], vector: Expr) -> set[int]:
                 rest = gap - vector * sign
                 found |= {1 - offset if sign == 1 else offset for offset in (rest.lo, rest.hi)}
     return {each for each in found if 0 < each < extent(vector)}
+
+
+def seam(roots: Roots, outer: Variables, vector: Expr) -> tuple[Expr, Roots, Roots] | None:
+    """Loop unswitching: the one test by which outer loops choose between arrays, and the roots either way."""
+    nodes = walk(roots)
+    choices = (each.args for each in nodes if each.op is prim.SELECT and each.args[0].op is prim.LT)
+    tests = {
+        test
+        for test, a, b in choices
+        if test.args[0].type is INDEX and test.free and test.free <= set(outer) and vector in a.free & b.free
+    }
+    if len(tests) != 1 or len(nodes) > MOST_NODES or extent_of((*outer, vector)) < LEAST_UNSWITCHED:
+        return None
+    (test,) = tests
+    first, second = (rewrite(roots, {test: integer(truth, BOOL)}.get) for truth in (1, 0))
+    return test, first, second
 
 
 def without_tail(step: Map, vector: Expr, lanes: int) -> tuple[Expr, Expr, Expr] | None:

@@ -50,6 +50,16 @@ def unroll_short(step: Map) -> Map:
     return step.rebuilt(roots, tuple(kept))
 
 
+def with_short_loops_unrolled(step: Map) -> list[Map]:
+    """Ways to choose from. Copies of a long fold make one pass, unless their loop does better in lanes."""
+    unrolled = unroll_short(step)
+    if len(step.folds) != 1 or len(unrolled.folds) < 2:
+        return [unrolled]
+    if extent_of(step.folds[0].folding.variables) < LEAST_JAMMED_FOLD:
+        return [unrolled]
+    return [unrolled.rebuilt(jammed(unrolled.expressions)), step]
+
+
 def with_short_loop_jammed(step: Map) -> Map:
     """Unroll-and-jam: a few long folds that share a load, as a depthwise filter's taps do, make one pass."""
     if len(step.folds) != 1 or len(step.variables) < 2:

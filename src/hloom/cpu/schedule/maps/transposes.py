@@ -2,19 +2,23 @@
 
 from __future__ import annotations
 
+import math
+from collections.abc import Sequence
+
 from hloom.cpu.emit.memory import MOST_INTERLEAVED
 from hloom.cpu.schedule.costs import BYTES_A_CYCLE, CACHE_BYTES, Machine, native_lanes
 from hloom.cpu.schedule.nests import shared_loops
 from hloom.loops import prim
-from hloom.loops.build import minimum, prefetching
+from hloom.loops.build import assume, minimum, prefetching
 from hloom.loops.functions import extent_of, rewrite, substitute
-from hloom.loops.index import stride_in
+from hloom.loops.index import stride_in, unflatten
 from hloom.loops.nodes import Buffer, Expr, counter, integer, variable
+from hloom.loops.passes.packing import pack_loads
 from hloom.loops.program import Map
-from hloom.loops.spaces import extent, fuse
+from hloom.loops.spaces import Variables, extent
 from hloom.loops.statements import Block, For, Nest, Prefetch, Read, Statement, Store, Transpose, substituted
 
-LEAST_SIDE = 8
+LEAST_SIDE = 4
 MOST_SIDE = 16
 LEAST_ELEMENTS = 1024
 BLOCK_BYTES = 128
@@ -22,6 +26,8 @@ BLOCK_BYTES = 128
 ELEMENTS_AHEAD = 32
 LEAST_PREFETCHED_BYTES = 2 * CACHE_BYTES
 MOST_UNROLLED_NODES = 24
+MOST_WASTE = 1.5
+"""If tiles would take so many lanes for each element, a longer body runs after them, in full vectors."""
 
 
 def _crosswise(nodes: list[Expr], row: Expr, column: Expr, way: int = 1) -> list[Expr]:
@@ -36,19 +42,18 @@ def _read_forwards(step: Map) -> Map | None:
     return None if row is None else step.rebuilt(substitute(step.expressions, {row: row.hi - row}))
 
 
-def _with_longer_row(step: Map, row: Expr) -> Map | None:
-    """Joins a short dimension with the one that goes on from it in the source, as pixels do from channels."""
-    *others, column = step.variables
-    positions = [each.args[0] for each in _crosswise(step.nodes, row, column)]
-    outer = next((e for e in others if all(stride_in(at, e) == extent(row) for at in positions)), None)
-    if outer is None:
-        return None
-    whole, values = fuse((outer, row))
-    kept = (each for each in others if each is not outer and each is not row)
-    return step.rebuilt(substitute(step.expressions, values), (whole, *kept, column))
+def _run(first: Expr, positions: Sequence[Expr], others: Sequence[Expr], length: int) -> Variables:
+    """A short dimension after those that go on from it in memory, as pixels do from channels."""
+    run: Variables = (first,)
+    while (size := extent_of(run)) < length:
+        outer = next((e for e in others if all(stride_in(at, e) == size for at in positions)), None)
+        if outer is None:
+            break
+        run = (outer, *run)
+    return run
 
 
-def schedule_transpose(step: Map, machine: Machine) -> list[Nest] | None:
+def schedule_transpose(step: Map, machine: Machine) -> list[Map | Nest] | None:
     variables, nodes = step.variables, step.nodes
     if step.folds or extent_of(variables) < LEAST_ELEMENTS:
         return None
@@ -59,33 +64,48 @@ def schedule_transpose(step: Map, machine: Machine) -> list[Nest] | None:
         return schedule_transpose(forwards, machine)
     if row is None or (row is variables[-2] and extent(column) <= MOST_INTERLEAVED):  # stores interleave
         return None
-    if extent(row) < LEAST_SIDE <= extent(column) and (joined := _with_longer_row(step, row)):
-        return schedule_transpose(joined, machine)
-    side = min(
-        native_lanes(nodes, machine.target), MOST_SIDE, 1 << min(extent(row), extent(column)).bit_length() - 1
-    )
+    loads, native = _crosswise(nodes, row, column), native_lanes(nodes, machine.target)
+    side = min(native, MOST_SIDE)
+    others = [each for each in variables[:-1] if each is not row]
+    across = _run(column, [store.position for store in step.stores], others, side)
+    down = _run(row, [load.args[0] for load in loads], [e for e in others if e not in across], side)
+    side = min(side, 1 << min(extent_of(down), extent_of(across)).bit_length() - 1)
     if side < min(LEAST_SIDE, machine.target.vector_bytes // 8):
         return None
-    loads = _crosswise(nodes, row, column)
+    lanes = math.prod(-(-extent_of(run) // side) for run in (down, across)) * side * native
+    is_long = len(nodes) > MOST_UNROLLED_NODES and any(s.value.op is not prim.LOAD for s in step.stores)
+    if is_long and lanes >= MOST_WASTE * extent_of(down + across):
+        return _turned_first(step, loads)
     group = max(BLOCK_BYTES // (side * loads[0].type.bytes), 1)
-    rows, columns = _Tiles(row, side, group), _Tiles(column, side, group)
+    rows, columns = _Tiles(down, side, group), _Tiles(across, side, group)
     body = rows.within_block(columns.within_block(_tile(step, loads, rows, columns)))
-    outer = [rows.block if each is row else columns.block if each is column else each for each in variables]
+    blocks = {down[0]: rows.block, across[0]: columns.block}
+    outer = [blocks.get(each, each) for each in variables if each not in (*down[1:], *across[1:])]
     cycles = extent_of(variables) * (len(nodes) / side + 2 * step.stores[0].value.type.bytes / BYTES_A_CYCLE)
     return [shared_loops(outer, body, cycles, f"tiles of {side} by {side}, turned in registers", machine)]
 
 
-class _Tiles:
-    """One dimension, in blocks of tiles. The last tile overlaps the one before."""
+def _turned_first(step: Map, loads: list[Expr]) -> list[Map | Nest]:
+    packs, roots = pack_loads(step.expressions, loads, step.variables, 0)
+    return [*packs, step.rebuilt(roots)]
 
-    def __init__(self, name: Expr, side: int, group: int) -> None:
-        self.name, self.side, self._count = name, side, -(-extent(name) // side)
+
+class _Tiles:
+    """A run of dimensions, in blocks of tiles. The last tile overlaps the one before."""
+
+    def __init__(self, run: Variables, side: int, group: int) -> None:
+        self._run, self.length = run, extent_of(run)
+        self.side, self._count = side, -(-self.length // side)
         self._group = group = min(group, self._count)
         self.block, self._tile = counter("block", -(-self._count // group)), counter("tile", group)
         wanted = (self.block * group + self._tile) * side
-        self.start = minimum(wanted, extent(name) - side)
-        self.overlap = wanted - self.start if extent(name) % side else integer(0)
+        self.start = minimum(wanted, self.length - side) if self.length % side else wanted
+        self.overlap = wanted - self.start
+        self.start = assume(self.start, 0, self.length - side)
         self.step = counter("at", side)
+
+    def values(self, ahead: int = 0) -> dict[Expr, Expr]:
+        return dict(zip(self._run, unflatten(self.start + self.step + ahead, [*map(extent, self._run)])))
 
     def within_block(self, body: Block) -> Block:
         stop = minimum(self._count - self.block * self._group, self._group)
@@ -103,7 +123,8 @@ class _Tiles:
 def _tile(step: Map, loads: list[Expr], rows: _Tiles, columns: _Tiles) -> Block:
     """Written out, a tile stays in registers."""
     side, down, across, zero = rows.side, rows.step, columns.step, integer(0)
-    inner = {rows.name: rows.start + down, columns.name: columns.start + across}
+    inner = rows.values() | columns.values()
+    later = inner | (columns if columns.length > 2 * ELEMENTS_AHEAD else rows).values(ELEMENTS_AHEAD)
     is_light = len(step.nodes) <= MOST_UNROLLED_NODES
     body: list[Statement] = []
     reads, turned = [], {}
@@ -112,8 +133,7 @@ def _tile(step: Map, loads: list[Expr], rows: _Tiles, columns: _Tiles) -> Block:
         turned[load] = variable("turned", load.type)
         (value,) = substitute([load], inner)
         if value.op is prim.LOAD and value.buffer.bytes > LEAST_PREFETCHED_BYTES:
-            (later,) = substitute(value.args, {across: across + ELEMENTS_AHEAD})
-            value = prefetching(value, value.buffer, later + side - 1)
+            value = prefetching(value, value.buffer, substitute(load.args, later)[0] + side - 1)
         fill = rows.in_lanes([Store(square, across * side + down, value)], zero)
         body += [*columns.each(fill, zero, is_light), Transpose(square, side)]
         reads.append(Read(turned[load], square, down * side + across))

@@ -31,7 +31,8 @@ FEW_ROWS = 8
 MOST_ROWS = 24
 LEAST_SIDE = 256
 """...unless it has long sides and comes from memory, which delivers the narrow panels of a copy slowly."""
-LEAST_COLUMNS = 64
+LEAST_SUMS_BYTES = 256
+"""The sums of a narrower matrix fit the registers, so it is read in order anyway."""
 LEAST_ELEMENTS = 1 << 17
 """A smaller matrix is likely to be in the cache, where any order of reading it will do."""
 BAND = 8
@@ -76,7 +77,8 @@ def as_stream(whole: Expr, variables: Variables, machine: Machine) -> Stream | N
     if len(matrices) != len(whole.elements) or any(each.free != matrices[0].free for each in matrices):
         return None
     rows = tuple(each for each in variables if each in whole.free - matrices[0].free)
-    if extent(column) < LEAST_COLUMNS or extent_of(rows) > MOST_ROWS or extent_of(depth) < 2 * BAND:
+    row_bytes = extent(column) * len(whole.initial) * whole.type.bytes
+    if row_bytes < LEAST_SUMS_BYTES or extent_of(rows) > MOST_ROWS or extent_of(depth) < 2 * BAND:
         return None
     if extent_of(matrices[0].free) < LEAST_ELEMENTS or folds_in(walk(whole.args)):
         return None

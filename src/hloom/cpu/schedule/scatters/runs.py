@@ -47,7 +47,7 @@ def sorted_updates(scatter: Scatter, start: Expr, stop: Expr, machine: Machine) 
 def any_updates(scatter: Scatter, unit: Expr | None) -> Block:
     """All of the loops. Indices are often sorted without saying so: each vector goes by a sample of them."""
     scatter, hints = scatter.prefetched()
-    body, place, outer = scatter.updates(hints), _place(scatter), scatter.outer
+    body, place, outer = scatter.updates(hints, unit), _place(scatter), scatter.outer
     is_long = extent_of(outer) >= LEAST_WATCHED and scatter.lanes >= 4 * LEAST_RUN
     if place is not None and is_long and stride_in(scatter.changes[0].position, outer[-1]) is None:
         pairs = (shifted(place, n, _NOWHERE).eq(place) for n in range(1, LEAST_RUN))

@@ -13,7 +13,7 @@ from hloom.cpu.schedule.nests import is_balanced, loops
 from hloom.cpu.schedule.prefetch import prefetch_rows, unchecked
 from hloom.cpu.schedule.scatters.runs import any_updates, sorted_updates
 from hloom.cpu.schedule.scatters.segments import schedule_segments
-from hloom.cpu.schedule.scatters.updates import Scatter, arrange
+from hloom.cpu.schedule.scatters.updates import Scatter, arrange, with_whole_rows
 from hloom.loops.build import assume, cast, minimum, select
 from hloom.loops.functions import Folding, extent_of, fold, substitute, walk
 from hloom.loops.nodes import INDEX, Buffer, Expr, Type, counter, integer, variable
@@ -35,11 +35,14 @@ from hloom.loops.statements import (
 )
 
 UPDATE_CYCLES = 2.5
+LEAST_PIECE_BYTES = 4096
+"""Memory delivers shorter pieces of rows slowly."""
 CHUNK = 1024
 """An owner picks its updates from so many at a time."""
 
 
 def schedule_scatter(step: Accumulate, machine: Machine) -> list[Map | Nest]:
+    step = with_whole_rows(step)
     scatter, key, disjoint = arrange(step, machine)
     roots, size, threads = scatter.roots(), step.buffers[0].size, machine.threads
     estimate = Estimate(walk(roots), (), scatter.lanes, scatter.outer)
@@ -57,6 +60,12 @@ def schedule_scatter(step: Accumulate, machine: Machine) -> list[Map | Nest]:
             extent(unit) // (scatter.lanes if unit is scatter.vector else 1), threads
         ):
             return [_nest(scatter, unit, cycles, "threads take updates that cannot meet")]
+    if (
+        (row := scatter.row) is not None
+        and row in disjoint
+        and extent(row) * step.buffers[0].type.bytes >= LEAST_PIECE_BYTES * threads
+    ):
+        return [_nest(scatter, scatter.row, cycles, "threads take pieces of the rows")]
     positions = tuple(each for each in scatter.outer if each not in step.window)
     has_owner = (
         key is not None and positions == scatter.outer[: len(positions)] != () and step.rows >= threads
@@ -78,7 +87,10 @@ _OWNERS = "each thread owns a range of output rows"
 
 
 def _nest(scatter: Scatter, unit: Expr | None, cycles: float, threads: str) -> Nest:
-    units, align = 1 if unit is None else extent(unit), scatter.lanes if unit is scatter.vector else 1
+    units, align = (
+        1 if unit is None else extent(unit),
+        scatter.lanes if unit in (scatter.vector, scatter.row) else 1,
+    )
     body = any_updates(scatter, unit)
     return Nest(body, units, int(cycles), align, scatter.describe(threads), unit)
 

@@ -63,18 +63,13 @@ class Scatter:
         reads = [Read(name, buffer, position) for name, buffer in zip(old, self.buffers)]
         return [*reads, *(Store(buffer, position, value) for buffer, value in zip(self.buffers, new))]
 
-    def updates(self, hints: Sequence[Statement] = ()) -> Block:
+    def updates(self, hints: Sequence[Statement] = (), unit: Expr | None = None) -> Block:
         """What the innermost of the outer loops holds."""
         block: list[Statement] = []
         if self.row is not None:
             for change in self.changes:
-                rows = loops(
-                    (self.row,),
-                    [*hints, *self.combine(change.position, change.values)],
-                    None,
-                    self.row,
-                    self.lanes,
-                )
+                body = [*hints, *self.combine(change.position, change.values)]
+                rows = loops((self.row,), body, unit, self.row, self.lanes)
                 block += rows if change.condition.lo else [If(change.condition, rows)]
             return block
         for condition, run in itertools.groupby(self.changes, lambda change: change.condition):
@@ -170,6 +165,23 @@ def _shares_indices(scatter: Scatter, batch: Expr, along: Expr, machine: Machine
     if others or rows % 2 or rows < 8 * machine.threads or batch in change.condition.free:
         return False
     return stride_in(change.position, batch) is not None and stride_in(change.position, along) is None
+
+
+def with_whole_rows(step: Accumulate) -> Accumulate:
+    """With the last dimensions of the window as one, where they lie end to end."""
+    plain = step.window & step.disjoint
+    count = len(list(itertools.takewhile(plain.__contains__, reversed(step.variables))))
+    if count < 2:
+        return step
+    scatter = Scatter((), None, step.buffers, step.changes, step.combiner, step.rows, 1)
+    last, roots = merge(step.variables[-count:], scatter.roots())
+    return replace(
+        step,
+        variables=step.variables[:-count] + last,
+        changes=scatter.with_roots(roots).changes,
+        disjoint=step.disjoint.union(last),
+        window=step.window.union(last),
+    )
 
 
 def arrange(step: Accumulate, machine: Machine) -> tuple[Scatter, Expr | None, frozenset[Expr]]:
