@@ -40,10 +40,10 @@ def under_reshapes(value: Instruction) -> Instruction:
     return under_reshapes(value.operands[0]) if isinstance(value.op, ops.Reshape) else value
 
 
-def _views(value: Instruction, users: dict[Instruction, list[Instruction]]) -> list[Instruction]:
+def views_of(value: Instruction, users: dict[Instruction, list[Instruction]]) -> list[Instruction]:
     """The value and its reshapes."""
     reshapes = (user for user in users[value] if isinstance(user.op, ops.Reshape))
-    return [value, *(view for each in reshapes for view in _views(each, users))]
+    return [value, *(view for each in reshapes for view in views_of(each, users))]
 
 
 def ordered(
@@ -53,7 +53,7 @@ def ordered(
     targets = {each: found for each in instructions if (found := overwritten(each, policy))}
     if not targets:
         return list(instructions)
-    targets = {each: [view for x in found for view in _views(x, users)] for each, found in targets.items()}
+    targets = {each: [view for x in found for view in views_of(x, users)] for each, found in targets.items()}
     number = {instruction: position for position, instruction in enumerate(instructions)}
     waits = {instruction: len(instruction.operands) for instruction in instructions}
     unread = {instruction: len(users[instruction]) for instruction in instructions}

@@ -15,7 +15,7 @@ from hloom.ir import Instruction
 from hloom.loops.functions import UNROLLED_FOLD
 from hloom.lower.fusion.costs import Costs, in_pieces, interleaves, is_addressing, is_stack
 from hloom.lower.fusion.legality import Legality
-from hloom.lower.fusion.order import overwritten, under_reshapes
+from hloom.lower.fusion.order import overwritten, under_reshapes, views_of
 from hloom.lower.fusion.sizes import fold_length, in_registers, size_of
 from hloom.lower.policy import Policy
 from hloom.lower.rules.elements import has_rule
@@ -182,7 +182,8 @@ class _Planner:
             for kernel, way in uses
         )
         source = under_reshapes(instruction)
-        return late > any(source in overwritten(user, self.policy) for user in self.users[instruction])
+        users = (user for view in views_of(instruction, self.users) for user in self.users[view])
+        return late > any(source in overwritten(user, self.policy) for user in users)
 
     def _needs_own_loop(self, instruction: Instruction, uses: dict[Use, float]) -> bool:
         """A long fold joins only a kernel that would loop over it just as its own would."""
