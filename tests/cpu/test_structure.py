@@ -172,3 +172,17 @@ def test_the_gradient_of_picking_a_label_is_never_stored():
 def test_a_step_stays_with_the_thread_that_made_its_operands():
     assert "2 tasks" not in text_of(workload("game_of_life")[0], "loops")
     assert "2 tasks" in text_of(workload("diffusion_stencil")[0], "loops")
+
+
+@pytest.mark.parametrize("edges", [((1, 1), (1, 1)), ((2, 0), (0, 0)), ((0, 1), (3, 2))])
+def test_a_computed_image_is_written_within_its_padding(edges):
+    def twice(x, w):
+        y = jnp.abs(lax.conv(x, w, (1, 1), "VALID"))
+        padded = jnp.pad(y, ((0, 0), (0, 0), *edges), constant_values=x[0, 0, 0, 0])
+        return lax.conv(padded, w, (1, 1), "VALID"), y.sum(1)
+
+    rng = np.random.default_rng(0)
+    x, w = (rng.standard_normal(shape, np.float32) for shape in ((2, 8, 40, 40), (8, 8, 3, 3)))
+    image_bytes = 2 * 8 * 38 * 38 * 4
+    sizes = [each.bytes for each in agrees(twice, x, w, threads=1).report.temporaries]
+    assert sum(size > image_bytes for size in sizes) and image_bytes not in sizes

@@ -216,7 +216,7 @@ FLAT = {
     views.view: 9, arithmetic.elementwise: 8, indexing.read: 4, indexing.write: 3, indexing.messages: 1,
     dense.reduce: 3, dense.normalize: 0.7, dense.argmax: 0.6, dense.reduce_window: 1.2,
     dense.select_and_scatter: 0.25, dense.dot: 2, dense.convolution: 0.7, dense.sort: 0.6, dense.top_k: 0.3,
-    dense.special_dot: 0.5, dense.stencil: 0.7, indexing.neighbours: 0.5,
+    dense.special_dot: 0.5, dense.stencil: 0.7, indexing.neighbours: 0.5, dense.padded_pool: 0.6,
     dense.random_bits: 0.1,
 }  # fmt: skip
 NESTING = FLAT | {loop: 3.5, conditional: 0.8, update: 2}

@@ -96,9 +96,18 @@ def cumulative(s, dims, dim):
     return tuple(whole if d == dim else ops.WindowDim(1) for d in range(len(dims)))
 
 
-def reduce_window(s):
+def padded_pool(s):
+    """Of a computed array, which other ops may read too."""
+    x = arithmetic.changed(s, s.array())
+    low, high = (tuple(s.pick(0, 0, 1, 2) for _ in x.shape.dims) for _ in range(2))
+    padded = s.emit(ops.Pad(low, high, (0,) * len(low)), x, s.constant(1, x.shape.type))
+    s.offer(x, padded)
+    reduce_window(s, padded)
+
+
+def reduce_window(s, x=None):
     """Pooling, or a cumulative function in either direction."""
-    x = s.array()
+    x = x or s.array()
     dims, type = x.shape.dims, x.shape.type
     window = sliding(s, dims)
     if x.shape.size and s.chance(0.5):

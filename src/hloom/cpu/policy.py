@@ -51,6 +51,7 @@ def policy_for(target: Target, has_lapack: bool = True) -> Policy:
         gathering=6,  # a load for each lane
         row_indices=2,  # they are computed by scalar code
         unhoisted_repeats=3,  # loops hoist the rest
+        least_framed_bytes=16 << 10,  # a smaller copy takes no longer than the border's own loops
         sharing_rows=32,  # they meet it side by side in registers, or in a packed tile
         least_fused_fold=32,  # fewer results cannot fill the lanes, so the fold itself must
         most_stacked=4,  # a dimension so short is unrolled, and the selects dissolve

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import itertools
+import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -60,7 +60,7 @@ class Kernels:
         home = values.homes.get(value, [None])[0]
         if isinstance(home, Registers) and strides == strides_of(dims):
             return home.spilled()
-        if isinstance(home, Stored) and home.strides == strides:
+        if isinstance(home, Stored) and home.strides == strides and home.buffer.size == value.shape.size:
             return home.buffer
         values.begin_step()
         index = counters(dims)
@@ -113,7 +113,13 @@ class Kernels:
         return tuple(new_buffer(instruction.name, leaf, reason) for leaf in instruction.shape.leaves())
 
     def store(self, instruction: Instruction) -> None:
-        values, dims = self.values, dims_of(instruction)
+        values, frames = self.values, self.placement.frames
+        if pad := frames.get(instruction):
+            self._store_map(instruction, [self._middle_of(pad)])
+            return
+        if instruction.operands and frames.get(instruction.operands[0]) is instruction:
+            self._store_border(instruction)
+            return
         buffers = self.outputs(instruction, self.placement.stored[instruction])
         if not size_of(instruction):
             pass
@@ -123,24 +129,45 @@ class Kernels:
             values.begin_step()
             values.add(scan(instruction, buffers, values), instruction)
         else:
-            values.begin_step()
-            index = counters(dims)
-            position = flatten(index, dims)
-            stores = [
-                Store(*each)
-                for each in zip(buffers, itertools.repeat(position), values.all_at(instruction, index))
-            ]
-            others = {
-                other: self.outputs(other, self.placement.stored[other])
-                for other in self.placement.also_stores[instruction]
-            }
-            for other, (buffer,) in others.items():
-                at = reshaped(index, dims, other.shape.dims)
-                stores.append(Store(buffer, position, values(other, at)))
-            values.add(Map(_variables(index), tuple(stores)), instruction)
-            for other, held in others.items():
-                values.bind(other, held)
+            self._store_map(instruction, [Stored(each, strides_of(dims_of(instruction))) for each in buffers])
         values.bind(instruction, buffers)
+
+    def _store_map(self, instruction: Instruction, homes: list[Stored]) -> None:
+        values, dims = self.values, dims_of(instruction)
+        values.begin_step()
+        index = counters(dims)
+        elements = values.all_at(instruction, index)
+        stores = [Store(home.buffer, home.position(index), each) for home, each in zip(homes, elements)]
+        others = {
+            other: self.outputs(other, self.placement.stored[other])
+            for other in self.placement.also_stores[instruction]
+        }
+        for other, (buffer,) in others.items():
+            at = reshaped(index, dims, other.shape.dims)
+            stores.append(Store(buffer, flatten(index, dims), values(other, at)))
+        values.add(Map(_variables(index), tuple(stores)), instruction)
+        for other, held in others.items():
+            values.bind(other, held)
+        values.homes[instruction] = homes
+
+    def _middle_of(self, pad: Instruction) -> Stored:
+        assert isinstance(pad.op, ops.Pad)
+        (buffer,), strides = self.outputs(pad, self.placement.stored[pad]), strides_of(pad.shape.dims)
+        return Stored(buffer, strides, offset=sum(map(operator.mul, pad.op.low, strides)))
+
+    def _store_border(self, pad: Instruction) -> None:
+        op, dims, values = pad.op, pad.shape.dims, self.values
+        (home,), filler = values.homes[pad.operands[0]], pad.operands[1]
+        assert isinstance(op, ops.Pad) and isinstance(home, Stored)
+        for dim, (low, high) in enumerate(zip(op.low, op.high)):
+            sides = [(low, 0), (high, dims[dim] - high)]
+            for width in sorted({low, high} - {0}):
+                values.begin_step()
+                index = counters((*dims[:dim], width, *dims[dim + 1 :]))
+                places = (replaced(index, dim, index[dim] + start) for size, start in sides if size == width)
+                stores = (Store(home.buffer, flatten(at, dims), values(filler, ())) for at in places)
+                values.add(Map(_variables(index), tuple(stores), partial=True), pad)
+        values.bind(pad, [home.buffer])
 
     def _store_pieces(self, instruction: Instruction, buffer: Buffer) -> None:
         op, dims, values = instruction.op, instruction.shape.dims, self.values

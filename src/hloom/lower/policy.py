@@ -60,6 +60,8 @@ class Policy:
     """How many times dearer the indices of gathered rows are to compute than other elements."""
     unhoisted_repeats: int
     """How often, at most, a kernel computes an element that it broadcasts."""
+    least_framed_bytes: int | None = None
+    """From this size, a value that is padded is written within its border, which takes steps of its own."""
     sharing_rows: int = 1
     """So many rows of a `dot` share each element of a large matrix, which is then computed only once."""
     most_depth: int

@@ -37,9 +37,13 @@ class Stored:
     buffer: Buffer
     strides: Dims
     bounds: tuple[int, int] | None = None
+    offset: int = 0
+
+    def position(self, index: Index) -> Expr:
+        return linear(zip(index, self.strides), self.offset)
 
     def at(self, index: Index) -> Expr:
-        value = self.buffer[linear(zip(index, self.strides))]
+        value = self.buffer[self.position(index)]
         return assume(value, *self.bounds) if self.bounds else value
 
 

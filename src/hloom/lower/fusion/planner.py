@@ -38,6 +38,8 @@ class Placement:
     """For a kernel: values that it computes on the way, and stores for later kernels."""
     chained: set[Instruction] = field(default_factory=set)
     """Scatters that run in the loop of the scatter that takes their result."""
+    frames: dict[Instruction, Instruction] = field(default_factory=dict)
+    """For a value that is written straight into the middle of a pad: that pad."""
 
 
 def _pattern(instruction: Instruction, slot: int, kernel: Instruction, policy: Policy) -> tuple[object, int]:
@@ -110,17 +112,32 @@ class _Planner:
             self._need(instruction.operands[0], self.needed[instruction], self.needed_at.get(instruction, 0))
             self._demand_operands(instruction, uses)
         elif reason := self.needed.get(instruction) or self._reason_to_store(instruction, uses):
-            self.placement.stored[instruction] = reason
-            kernel = self._host(instruction, uses)
-            if kernel:
-                self.placement.also_stores[kernel].append(instruction)
-            else:
-                kernel, self.depth[instruction] = instruction, 0
-                if not in_pieces(instruction, self.policy):
-                    self.maps.add(kernel)
-            self._demand_operands(instruction, {(kernel, 0): size_of(instruction)})
+            self._store(instruction, reason, uses)
         else:
             self._demand_operands(instruction, uses)
+
+    def _store(self, instruction: Instruction, reason: str, uses: dict[Use, float]) -> None:
+        self.placement.stored[instruction], kernel = reason, instruction
+        if self._frames_its_operand(instruction):
+            self.placement.frames[instruction.operands[0]] = instruction
+            self._need(instruction.operands[0], "written within its padding", 0)
+        elif host := self._host(instruction, uses):
+            self.placement.also_stores[kernel := host].append(instruction)
+        else:
+            self.depth[instruction] = 0
+            if not in_pieces(instruction, self.policy):
+                self.maps.add(kernel)
+        self._demand_operands(instruction, {(kernel, 0): size_of(instruction)})
+
+    def _frames_its_operand(self, pad: Instruction) -> bool:
+        """Whether it is a border round a large computed array, which then need not be copied into it."""
+        op, least = pad.op, self.policy.least_framed_bytes
+        if not isinstance(op, ops.Pad) or any(op.interior) or min(op.low + op.high, default=-1) < 0:
+            return False
+        inner = pad.operands[0]
+        is_computed = (inner.op.POINTWISE or inner.op.FOLD) and self.legality.is_fusible(inner)
+        is_large = least is not None and inner.shape.bytes >= least
+        return is_computed and is_large and inner not in self.needed and pad not in self.needed
 
     def _shared_matrices(self, operand: Instruction) -> Instruction | None:
         """A transposed batch of large matrices that many columns share. A loop turns it in far less code."""
