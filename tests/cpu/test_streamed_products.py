@@ -38,6 +38,11 @@ def test_a_filter_is_no_matrix():
     assert "sweeping" not in schedules(agrees(jnp.convolve, floats(20_000), floats(33)))
 
 
+def test_gathered_rows_are_no_matrix():
+    arguments = floats(5000, 128), rng.integers(0, 5000, (100, 40), np.int32), floats(100, 40, 1)
+    assert "sweeping" not in schedules(agrees(lambda table, ids, w: (table[ids] * w).sum(1), *arguments))
+
+
 def test_a_sweep_sums_in_blocks():
     x, w = np.full((2, 40_000), 0.1, np.float32), np.ones((40_000, 128), np.float32)
     (sums,) = agrees(jnp.matmul, x, w, threads=1, tolerance=1e-3)(x, w)

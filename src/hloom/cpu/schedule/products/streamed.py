@@ -90,6 +90,8 @@ def as_stream(whole: Expr, variables: Variables, machine: Machine) -> Stream | N
     loads = [each for each in loads if not each.free.isdisjoint(depth)]
     if not loads or any(extent_of(each.free) > 2 * each.buffer.size for each in loads):
         return None  # the windows of a filter overlap, and stay in the cache
+    if any(each.op is prim.LOAD and not each.free.isdisjoint(depth) for e in loads for each in walk(e.args)):
+        return None  # gathered rows lie in no order
     return Stream(whole, rows, column, loads)
 
 
