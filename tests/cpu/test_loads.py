@@ -96,3 +96,13 @@ def test_a_choice_in_place_is_stored_whole(avx2):
     arrays = floats(1024), floats(1024) * 4
     agrees(search, *arrays)
     assert "vmaskmov" not in text_of(module_of(search, *arrays), "assembly")
+
+
+@pytest.mark.parametrize("dtype", [np.uint8, np.float32])
+@pytest.mark.parametrize("times", [2, 3, 4])
+def test_repeated_elements(dtype, times):
+    def repeated(x, at, updates):
+        rows = jnp.repeat(updates, times, 1)
+        return x.at[at].max(rows[:, :150]), x.at[at].min(rows[:, 1:151])
+
+    agrees(repeated, numbers(dtype, 5, 150), ids(5, 9), numbers(dtype, 9, 77))

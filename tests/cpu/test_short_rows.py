@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from compiled import agrees, floats, module_of, schedules, text_of
+from compiled import agrees, floats, ids, module_of, schedules, text_of
 from jax import lax
 
 from hloom.cpu.schedule.maps.peeling import pieces
@@ -175,3 +175,29 @@ def test_a_window_of_short_dimensions_is_one_row_which_threads_share(combine):
 
     arrays = floats(3, 1539, 4, 2), np.array([2, 0, 5, 2, -1, 0, 2], np.int32), floats(7, 1539, 4, 2)
     assert "pieces of the rows" in schedules(agrees(scatter, *arrays, threads=3))
+
+
+@pytest.mark.parametrize("dtype", [np.bool_, np.int16, np.float32])
+@pytest.mark.parametrize("width", [5, 7, 11])
+def test_a_tile_reads_past_short_rows_but_not_past_their_array(dtype, width):
+    def turned(x):
+        return x.T, jnp.roll(x, 40, 0).T.astype(np.complex64), x[:, ::-1].T
+
+    agrees(turned, np.round(floats(333, width)).astype(dtype))
+
+
+@pytest.mark.parametrize("dtype", [np.int8, np.float16, np.float32])
+@pytest.mark.parametrize(("shape", "slots"), [((9001,), 4), ((7, 3, 131), 2), ((40, 70), 3)])
+def test_a_scatter_into_few_slots_is_a_fold_for_each(dtype, shape, slots):
+    def scatters(x, at, updates):
+        return x.at[..., at].max(updates), x.astype(np.int32).at[..., at].add(updates.astype(np.int32))
+
+    x, updates = (np.round(floats(*each) * 9).astype(dtype) for each in ((*shape[:-1], slots), shape))
+    assert "one by one" not in schedules(agrees(scatters, x, ids(slots - 1, shape[-1]) - 1, updates))
+
+
+def test_a_scatter_turns_large_updates_first():
+    def scatter(x, at, updates):
+        return x.at[:, at].add(updates.T)
+
+    assert "turned" in schedules(agrees(scatter, floats(700, 50), ids(50, 101), floats(101, 700)))

@@ -74,3 +74,8 @@ def test_integers_of_every_size_are_rounded_once():
     values = integers_of_every_size(np.int64)
     (result,) = hloom.compile(module_of(lambda x: x.astype(np.float64), values))(values)
     assert result.tobytes() == values.astype(np.float64).tobytes()
+
+
+def test_leading_zeros_of_every_count():
+    powers = np.uint64(1) << np.arange(64, dtype=np.uint64)
+    agrees(jax.lax.clz, np.concatenate([powers, powers - np.uint64(1), ~powers, powers | np.uint64(1)]))

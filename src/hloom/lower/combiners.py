@@ -58,6 +58,9 @@ def combiner_of(computation: Computation, widen: bool) -> tuple[Combiner, Sequen
     if facts.search and _is_native(types[0]) and types[1].bits >= 32:
         by_position = first_best(storage_type(types[0]), storage_type(types[1]), facts.search == "max")
     finds = _FINDS.get(facts.name) if identity else None
+    if facts.name in _FINDS and facts.identity and types[0] in (ElementType.F16, ElementType.BF16):
+        bits = np.array(facts.identity[0], types[0].dtype).view(np.uint16)  # an extreme is never rounded
+        identity = (const(int(bits), storage_type(types[0])),)
     combiner = Combiner(function, bool(identity), identity, by_position=by_position, finds=finds)
     if widen:
         combiner = _for_any_length(combiner, facts, types) if identity else _picking(combiner, facts, types)

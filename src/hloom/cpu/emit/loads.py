@@ -94,27 +94,32 @@ def _apart(emitter: ValueEmitter, node: Expr, place: memory.Place, scope: Scope)
         return None
     if 1 < place.stride <= memory.MOST_INTERLEAVED:
         return _field(emitter, node, place, scope)
-    if place.offsets and (found := _looked_up(emitter, node, scope) or _as_a_run(node, place, scope)):
+    moving = _moving(emitter, node.args[0])
+    if place.offsets and (found := _looked_up(emitter, node, scope) or _as_a_run(moving, place, scope)):
         return found
     return (place.offsets and _in_word(emitter, node, scope)) or _in_window(emitter, node, place, scope)
 
 
-def _as_a_run(node: Expr, place: memory.Place, scope: Scope) -> Value | None:
+def _as_a_run(moving: Expr, place: memory.Place, scope: Scope) -> Value | None:
     """Indices that count up, but for a clamp or a wrap, are mostly consecutive. Each vector finds out."""
     assert scope.lanes and place.offsets
-    if not _mostly_counts(node.args[0], scope.lanes.variable) or scope.lanes.variable.hi < 2 * place.lanes:
+    repeats = moving.divisor if moving.op is prim.FLOORDIV and 2 * moving.divisor <= place.lanes else 1
+    counts = moving.args[0] if repeats > 1 else moving
+    if not _mostly_counts(counts, scope.lanes.variable) or scope.lanes.variable.hi < 2 * place.lanes:
         return None
+    if place.lanes % repeats:
+        return None
+    steps = [lane // repeats for lane in range(place.lanes)]
     code, offsets, mask = scope.code, place.offsets, scope.lanes.mask
     first = code.shuffle(offsets, None, [0])
-    run = code.binary("add", code.splat(first, place.lanes), listed(range(place.lanes), first.element))
+    run = code.binary("add", code.splat(first, place.lanes), listed(steps, first.element))
     strays = code.both(mask, code.binary("icmp ne", offsets, run))
     assert strays
     plain, gathered = code.nested(), code.nested()
     start = plain.binary("add", place.start, plain.resize(first, "i64"))
-    values = [
-        memory.load(plain, place._replace(start=start, stride=1, offsets=None), mask),
-        memory.load(gathered, place, mask),
-    ]
+    near = place._replace(start=start, lanes=place.lanes // repeats, stride=1, offsets=None)
+    run = memory.load(plain, near, mask and plain.shuffle(mask, None, range(0, place.lanes, repeats)))
+    values = plain.shuffle(run, None, steps), memory.load(gathered, place, mask)
     is_run = code.binary("icmp eq", code.convert("bitcast", strays, f"i{place.lanes}", 1), 0)
     return code.either(is_run, (plain, gathered), values)
 

@@ -191,7 +191,7 @@ def _zipped(code: Code, rows: Sequence[Value]) -> list[Value]:
 
 
 def transpose(code: Code, buffer: Buffer, pointer: Value, side: int) -> None:
-    places = [Place(buffer, pointer, i64(n * side), side, 1) for n in range(side)]
+    places = [Place(buffer, pointer, i64(n * side), side, 1).of_bytes() for n in range(side)]
     for place, row in zip(places, turned(code, [load(code, place, None) for place in places])):
         store(code, place, row, None)
 

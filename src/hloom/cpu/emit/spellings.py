@@ -49,9 +49,13 @@ def _divide_wide(code: Code, node: Expr, args: Sequence[Value]) -> Value:
 
 
 def _from_half(code: Code, node: Expr, args: Sequence[Value]) -> Value:
-    """Fenced, or LLVM would compare scalars as halves, and then choose between them with branches."""
-    value = SPELLINGS[node.op](code, node, args)
-    return code.intrinsic("arithmetic.fence", value, value) if value.lanes == 1 else value
+    """A scalar is hidden on both sides. LLVM would load it into a register that waits for its last value,
+    and compare it as a half, after which it chooses with branches."""
+    if args[0].lanes > 1:
+        return SPELLINGS[node.op](code, node, args)
+    word = code.op(f'call i32 asm "", "=r,0"({code.resize(args[0], "i32", signed=False)})', "i32")
+    value = SPELLINGS[node.op](code, node, [code.resize(word, "i16")])
+    return code.intrinsic("arithmetic.fence", value, value)
 
 
 def shortcut_for(name: str, target: Target) -> x86.Shortcut | None:

@@ -168,23 +168,42 @@ def _range(code: Code, type: Type, args: Sequence[Value], mode: int) -> Value:
     )
 
 
+def _halves_as_doubles(code: Code, value: Value, less: tuple[float, float]) -> list[Value]:
+    """Of unsigned 64-bit lanes: 2**84 plus the high half, and 2**52 plus the low one, each less a number."""
+    high = code.binary("or", code.binary("lshr", value, 32), 0x4530000000000000)
+    low = code.binary("or", code.binary("and", value, 0xFFFFFFFF), 0x4330000000000000)
+    halves = (code.convert("bitcast", each, "double") for each in (high, low))
+    return [code.binary("fsub", x, _constant(n, Type.F64, x.lanes)) for x, n in zip(halves, less)]
+
+
 def _cast(code: Code, node: Expr, args: Sequence[Value]) -> Value:
     """Only AVX-512 converts 64-bit lanes. Each half is exact in a double, and their sum rounds once."""
     (value,) = args
     if node.type is not Type.F64 or value.element != "i64" or value.lanes == 1 or node.args[0].lo >= 0:
         return SPELLINGS[node.op](code, node, args)
-    high = code.binary("xor", code.binary("lshr", value, 32), 0x4530000080000000)
-    low = code.binary("or", code.binary("and", value, 0xFFFFFFFF), 0x4330000000000000)
-    high, low = (code.convert("bitcast", each, "double") for each in (high, low))
-    high = code.binary("fsub", high, _constant(2.0**84 + 2.0**63 + 2.0**52, Type.F64, value.lanes))
-    return code.binary("fadd", high, low)
+    lifted = code.binary("xor", value, -(1 << 63))
+    return code.binary("fadd", *_halves_as_doubles(code, lifted, (2.0**84 + 2.0**63 + 2.0**52, 0)))
+
+
+def _leading_zeros(code: Code, node: Expr, args: Sequence[Value]) -> Value:
+    """Of 64-bit lanes, from the exponent of the larger half. Half of one is added, for zero to have one."""
+    (value,) = args
+    if value.element != "i64" or value.lanes == 1:
+        return SPELLINGS[node.op](code, node, args)
+    high, low = _halves_as_doubles(code, value, (2.0**84, 2.0**52 - 0.5))
+    larger = code.convert("bitcast", code.select(code.binary("fcmp ogt", high, low), high, low), "i64")
+    return code.binary("sub", filled(1023 + 63, "i64", value.lanes), code.binary("lshr", larger, 52))
 
 
 def spellings_for(target: Target) -> dict[Prim, Spelling]:
     if not target.is_x86:
         return {}
     spellings: dict[Prim, Spelling] = dict.fromkeys((prim.MIN, prim.MAX), partial(_extreme, target))
-    return spellings if "avx512dq" in target.features else spellings | {prim.CAST: _cast}
+    return (
+        spellings
+        if "avx512dq" in target.features
+        else spellings | {prim.CAST: _cast, prim.CLZ: _leading_zeros}
+    )
 
 
 def permuted(code: Code, words: Sequence[Value], indices: Value) -> tuple[list[Value], int]:

@@ -79,7 +79,8 @@ class Costs:
         weight = 0 if _is_affine(instruction) and not any(inputs) else self.weight(instruction)
         self.element[instruction] = min((weight + sum(inputs)) * fold_length(instruction), 1e6)
         arrays = {each for each in instruction.operands if size_of(each) > 1}
-        self.loads[instruction] = min(sum(self.loads[each] for each in arrays), self.policy.most_uses)
+        loads = sum(self.loads[each] for each in arrays) * fold_length(instruction)
+        self.loads[instruction] = min(loads, self.policy.most_uses)
         self.height[instruction] = 1 + max((self.height[each] for each in instruction.operands), default=0)
 
     def _as_input(self, operand: Instruction, user: Instruction) -> float:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
+from dataclasses import replace
 from typing import Any
 
 from hloom import ops
@@ -14,8 +15,10 @@ from hloom.passes.expand.bitcasts import bitcast
 from hloom.passes.expand.random_bits import random_bits
 from hloom.passes.rewriter import Graph, Rules, Values, index_type
 
-LEAST_INTERLEAVED = 8
-"""A complex dot with fewer rows, columns or terms gains nothing from being one real dot."""
+LEAST_JOINED = 4
+"""A complex dot with fewer rows, columns or additions gains nothing from being one real dot."""
+FEW_ROWS = 8
+"""So few rows meet a wide matrix where it lies, and their four products share that pass."""
 
 
 def working_type(type: ElementType) -> ElementType:
@@ -129,20 +132,21 @@ def _product_types(graph: Graph, op: ops.Dot | ops.Convolution, node: Instructio
 
 
 def _in_one_dot(graph: Graph, op: ops.Dot, lefts: Values, rights: Values) -> Values | None:
-    """The four products of parts, from matrices of interleaved parts. So each factor is packed only once."""
-    dims = lefts[0].shape.dims
+    """The four products of parts as one, with twice the rows and columns. Each factor is then packed once."""
+    dims, others = lefts[0].shape.dims, rights[0].shape.dims
     batch = math.prod(dims[dim] for dim in op.lhs_batch_dims)
     depth = math.prod(dims[dim] for dim in op.lhs_contracting_dims)
-    if depth < LEAST_INTERLEAVED or not batch:
+    rows, columns = (math.prod(each) // max(batch * depth, 1) for each in (dims, others))
+    if min(rows, columns, depth - 1) < LEAST_JOINED or (rows <= FEW_ROWS and columns > 4 * FEW_ROWS):
         return None
-    if min(lefts[0].shape.size, rights[0].shape.size) < LEAST_INTERLEAVED * batch * depth:
-        return None
-    layers = ([graph.reshape(x, (*x.shape.dims, 1)) for x in parts] for parts in (lefts, rights))
-    whole = graph.make(op, *(graph.make(ops.Concatenate(a.shape.rank - 1), a, b) for a, b in layers))
-    middle, outer = len(dims) - len(op.lhs_contracting_dims), whole.shape.dims
-    before, after = outer[:middle], outer[middle + 1 : -1]
-    corners = ((*[0] * middle, p, *[0] * len(after), q) for p, q in itertools.product((0, 1), repeat=2))
-    return [graph.reshape(graph.slice(whole, at, (*before, 1, *after, 1)), before + after) for at in corners]
+    left = graph.make(ops.Concatenate(len(dims)), *(graph.reshape(x, (*dims, 1)) for x in lefts))
+    right = graph.make(ops.Concatenate(0), *(graph.reshape(x, (1, *others)) for x in rights))
+    summed, shared = (tuple(d + 1 for d in each) for each in (op.rhs_contracting_dims, op.rhs_batch_dims))
+    whole = graph.make(replace(op, rhs_contracting_dims=summed, rhs_batch_dims=shared), left, right)
+    middle = len(dims) - len(op.lhs_contracting_dims)
+    before, after = whole.shape.dims[:middle], whole.shape.dims[middle + 2 :]
+    corners = ((*[0] * middle, *parts, *[0] * len(after)) for parts in itertools.product((0, 1), repeat=2))
+    return [graph.reshape(graph.slice(whole, at, (*before, 1, 1, *after)), before + after) for at in corners]
 
 
 def positions(graph: Graph, dims: Dims, type: ElementType) -> Instruction:

@@ -2,20 +2,19 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 
 from hloom.cpu.emit.memory import MOST_INTERLEAVED
 from hloom.cpu.schedule.costs import BYTES_A_CYCLE, CACHE_BYTES, Machine, native_lanes
 from hloom.cpu.schedule.nests import shared_loops
 from hloom.loops import prim
-from hloom.loops.build import assume, minimum, prefetching
+from hloom.loops.build import minimum, prefetching
 from hloom.loops.functions import extent_of, rewrite, substitute
 from hloom.loops.index import stride_in, unflatten
 from hloom.loops.nodes import Buffer, Expr, counter, integer, variable
 from hloom.loops.passes.packing import pack_loads
 from hloom.loops.program import Map
-from hloom.loops.spaces import Variables, extent
+from hloom.loops.spaces import Variables, extent, power_of_two
 from hloom.loops.statements import Block, For, Nest, Prefetch, Read, Statement, Store, Transpose, substituted
 
 LEAST_SIDE = 4
@@ -69,12 +68,16 @@ def schedule_transpose(step: Map, machine: Machine) -> list[Map | Nest] | None:
     others = [each for each in variables[:-1] if each is not row]
     across = _run(column, [store.position for store in step.stores], others, side)
     down = _run(row, [load.args[0] for load in loads], [e for e in others if e not in across], side)
-    side = min(side, 1 << min(extent_of(down), extent_of(across)).bit_length() - 1)
+    # The loads of a short row may run on into the next one, but its stores may not.
+    height = power_of_two(extent_of(down)) if extent_of(down) > MOST_INTERLEAVED else extent_of(down)
+    side = min(side, 1 << min(height, extent_of(across)).bit_length() - 1)
     if side < min(LEAST_SIDE, machine.target.vector_bytes // 8):
         return None
-    lanes = math.prod(-(-extent_of(run) // side) for run in (down, across)) * side * native
+    vectors = -(-extent_of(down) // side) * min(side, extent_of(down)) * -(-extent_of(across) // side)
+    is_widened = any(store.value.type.bytes > 4 * loads[0].type.bytes for store in step.stores)
+    is_widened &= len({load.type for load in loads}) == 1
     is_long = len(nodes) > MOST_UNROLLED_NODES and any(s.value.op is not prim.LOAD for s in step.stores)
-    if is_long and lanes >= MOST_WASTE * extent_of(down + across):
+    if (is_long and vectors * native >= MOST_WASTE * extent_of(down + across)) or is_widened:
         return _turned_first(step, loads)
     group = max(BLOCK_BYTES // (side * loads[0].type.bytes), 1)
     rows, columns = _Tiles(down, side, group), _Tiles(across, side, group)
@@ -99,9 +102,9 @@ class _Tiles:
         self._group = group = min(group, self._count)
         self.block, self._tile = counter("block", -(-self._count // group)), counter("tile", group)
         wanted = (self.block * group + self._tile) * side
-        self.start = minimum(wanted, self.length - side) if self.length % side else wanted
-        self.overlap = wanted - self.start
-        self.start = assume(self.start, 0, self.length - side)
+        last = max(self.length - side, 0)
+        self.start = minimum(wanted, last) if self.length % side or self._count % group else wanted
+        self.overlap = wanted - self.start if self.length % side else integer(0)
         self.step = counter("at", side)
 
     def values(self, ahead: int = 0) -> dict[Expr, Expr]:
@@ -112,9 +115,10 @@ class _Tiles:
         return [For(self._tile, integer(0), stop, body)] if self._tile.free else body
 
     def each(self, body: Block, start: Expr, unrolled: bool) -> Block:
+        count = min(self.side, self.length)
         if not unrolled:
-            return [For(self.step, start, integer(self.side), body)]
-        return [each for n in range(self.side) for each in substituted(body, {self.step: integer(n)})]
+            return [For(self.step, start, integer(count), body)]
+        return [each for n in range(count) for each in substituted(body, {self.step: integer(n)})]
 
     def in_lanes(self, body: Block, start: Expr) -> Block:
         return [For(self.step, start, integer(self.side), body, self.side, not start.free)]

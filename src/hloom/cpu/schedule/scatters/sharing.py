@@ -11,9 +11,10 @@ from dataclasses import replace
 from hloom.cpu.schedule.costs import BYTES_A_CYCLE, CACHE_BYTES, PREFETCH_ROWS, Estimate, Machine
 from hloom.cpu.schedule.nests import is_balanced, loops
 from hloom.cpu.schedule.prefetch import prefetch_rows, unchecked
+from hloom.cpu.schedule.scatters.few_slots import as_folds
 from hloom.cpu.schedule.scatters.runs import any_updates, sorted_updates
 from hloom.cpu.schedule.scatters.segments import schedule_segments
-from hloom.cpu.schedule.scatters.updates import Scatter, arrange, with_whole_rows
+from hloom.cpu.schedule.scatters.updates import Scatter, arrange, with_updates_turned, with_whole_rows
 from hloom.loops.build import assume, cast, minimum, select
 from hloom.loops.functions import Folding, extent_of, fold, substitute, walk
 from hloom.loops.nodes import INDEX, Buffer, Expr, Type, counter, integer, variable
@@ -42,7 +43,11 @@ CHUNK = 1024
 
 
 def schedule_scatter(step: Accumulate, machine: Machine) -> list[Map | Nest]:
+    if folds := as_folds(step, machine.target):
+        return [folds]
     step = with_whole_rows(step)
+    if turned := with_updates_turned(step):
+        return [*turned[0], *schedule_scatter(turned[1], machine)]
     scatter, key, disjoint = arrange(step, machine)
     roots, size, threads = scatter.roots(), step.buffers[0].size, machine.threads
     estimate = Estimate(walk(roots), (), scatter.lanes, scatter.outer)

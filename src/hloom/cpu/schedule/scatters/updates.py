@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import reduce
 
+from hloom.cpu.emit.memory import CACHE_LINE
 from hloom.cpu.schedule.costs import CACHE_BYTES, PREFETCH_ROWS, Machine, native_lanes
 from hloom.cpu.schedule.maps.short_loops import UNROLLED
 from hloom.cpu.schedule.nests import loops
@@ -15,9 +16,10 @@ from hloom.cpu.schedule.prefetch import prefetch_rows, unchecked
 from hloom.ir import post_order
 from hloom.loops import prim
 from hloom.loops.build import assume
-from hloom.loops.functions import Combiner, rewrite, substitute, walk
+from hloom.loops.functions import Combiner, extent_of, rewrite, substitute, walk
 from hloom.loops.index import stride_in
 from hloom.loops.nodes import INDEX, Buffer, Expr, counter, variable
+from hloom.loops.passes.packing import Pack, pack_loads
 from hloom.loops.passes.unrolling import unroll
 from hloom.loops.program import Accumulate, Update
 from hloom.loops.spaces import Roots, Variables, extent, merge, power_of_two
@@ -33,6 +35,9 @@ from hloom.loops.statements import (
     Store,
 )
 from hloom.records import record
+
+LEAST_TURNED = 16
+"""The lines of fewer rows stay in the cache until they are used up."""
 
 
 @record
@@ -51,11 +56,7 @@ class Scatter:
         return tuple(part for each in self.changes for part in (each.position, each.condition, *each.values))
 
     def with_roots(self, roots: Roots) -> Scatter:
-        size = len(self.buffers) + 2
-        changes = (
-            Update(roots[n], roots[n + 2 : n + size], roots[n + 1]) for n in range(0, len(roots), size)
-        )
-        return replace(self, changes=tuple(changes))
+        return replace(self, changes=_changes(roots, self.buffers))
 
     def combine(self, position: Expr, values: Sequence[Expr]) -> list[Statement]:
         old = [variable("old", buffer.type) for buffer in self.buffers]
@@ -138,6 +139,11 @@ class Scatter:
         return f"indices and values in {self.lanes} lanes, applied one by one; {threads}"
 
 
+def _changes(roots: Roots, buffers: Sequence[Buffer]) -> tuple[Update, ...]:
+    size = len(buffers) + 2
+    return tuple(Update(roots[n], roots[n + 2 : n + size], roots[n + 1]) for n in range(0, len(roots), size))
+
+
 def _vector_part(values: Sequence[Expr], vector: Expr | None) -> Sequence[Expr]:
     """What is computed in lanes. A gather near the end is left out: one more scalar load costs less."""
     gathers = [
@@ -173,15 +179,30 @@ def with_whole_rows(step: Accumulate) -> Accumulate:
     count = len(list(itertools.takewhile(plain.__contains__, reversed(step.variables))))
     if count < 2:
         return step
-    scatter = Scatter((), None, step.buffers, step.changes, step.combiner, step.rows, 1)
-    last, roots = merge(step.variables[-count:], scatter.roots())
+    last, roots = merge(step.variables[-count:], tuple(step.expressions))
     return replace(
         step,
         variables=step.variables[:-count] + last,
-        changes=scatter.with_roots(roots).changes,
+        changes=_changes(roots, step.buffers),
         disjoint=step.disjoint.union(last),
         window=step.window.union(last),
     )
+
+
+def with_updates_turned(step: Accumulate) -> tuple[list[Pack], Accumulate] | None:
+    """Large arrays that the updates would read across their grain are turned first."""
+    if len(step.variables) < 2 or extent(step.variables[-1]) < LEAST_TURNED:
+        return None
+    *others, last = step.variables
+    loads = [
+        load
+        for load in step.loads
+        if abs(stride_in(load.args[0], last) or 0) * load.type.bytes >= CACHE_LINE
+        and any(stride_in(load.args[0], each) == 1 for each in others)
+        and extent_of(load.free) * load.type.bytes > CACHE_BYTES // 4
+    ]
+    packs, roots = pack_loads(tuple(step.expressions), loads, step.variables, 0)
+    return (packs, replace(step, changes=_changes(roots, step.buffers))) if packs else None
 
 
 def arrange(step: Accumulate, machine: Machine) -> tuple[Scatter, Expr | None, frozenset[Expr]]:
