@@ -5,6 +5,7 @@ import os
 import pickle
 import signal
 import threading
+import warnings
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
@@ -187,6 +188,16 @@ def test_a_refusal_goes_to_xla_with_one_warning_that_names_the_op():
         root = jax.jit(lambda x: lax.cbrt(x))
         assert_allclose([root(X), root(X)], [np.cbrt(X)] * 2, 1e-6)
     assert len(warned) == 1
+
+
+def test_a_result_is_sharded_as_asked_with_the_older_partitioner():
+    warnings.simplefilter("ignore")  # where the setting still counts, the program goes to XLA
+    jax.config.update("jax_use_shardy_partitioner", False)
+    try:
+        turned = jax.jit(lambda x: x[::-1], out_shardings=ROWS)(jax.device_put(X, ROWS))
+    finally:
+        jax.config.update("jax_use_shardy_partitioner", True)
+    assert_array_equal(turned.addressable_data(0), X[:-3:-1])
 
 
 def test_a_bug_is_not_hidden(monkeypatch):

@@ -191,6 +191,13 @@ def flushes_subnormals() -> bool:
     return setting is None or bool(setting.value)
 
 
+def lowers_for_shardy() -> bool:
+    """Older versions of jax have a setting against it, which newer ones ignore."""
+    from jax._src.compiler import get_compile_options
+
+    return bool(get_compile_options(1, 1).executable_build_options.use_shardy_partitioner)
+
+
 def ir_type(ctx: Any, aval: Any) -> Any:
     from jax._src.interpreters import mlir
 

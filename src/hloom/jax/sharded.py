@@ -28,7 +28,7 @@ from hloom.formats.stablehlo.reader import read_mlir
 from hloom.formats.stablehlo.values import type_text
 from hloom.ir import Module, Sharding
 from hloom.ir.sharding import Mesh
-from hloom.jax import handler, processes
+from hloom.jax import handler, hooks, processes
 from hloom.jax.calls import call_handler
 from hloom.jax.meetings import Meetings, idle_thread
 from hloom.jax.specialization import Specialization, callback_external
@@ -65,6 +65,8 @@ class MeshSpecialization(Specialization):
             given = partitioned.arguments[lowering.first_argument + argument]
             return given == partitioned.results[len(lowering.ordered_effects) + result]
 
+        if partitioned.devices > 1 and not hooks.lowers_for_shardy():  # the region would lose its shardings
+            raise UnsupportedError("on several devices, hloom needs jax_use_shardy_partitioner left on")
         donated = tuple(pair for pair in options.donated if fits(*pair))
         self._world = processes.world_for(partitioned.devices)
         threads = self._world.least_threads if self._world else max(options.threads // partitioned.devices, 1)
