@@ -35,6 +35,7 @@ def small_batches(monkeypatch):
     monkeypatch.setenv("HLOOM_CACHE", "0")
     monkeypatch.setattr(codegen, "FIRST_BATCH_LINES", 1)
     monkeypatch.setattr(codegen, "BATCH_LINES", 1)
+    monkeypatch.setattr(codegen, "MOST_REMEMBERED_BYTES", 0)
 
 
 def test_batches_give_the_bits_of_one_module(small_batches, monkeypatch):

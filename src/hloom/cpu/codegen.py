@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 
 from hloom.backend.artifact import ENTRY, Artifact, ExternalCall
@@ -33,6 +33,9 @@ LEAST_GLUE_APART = 100
 """So many lines of glue repay a module of their own, for a code generator that has a third of the passes."""
 MOST_RESCHEDULED_LINES = 1500
 """A longer function gets LLVM's level 1, which leaves out a second, quadratic, instruction scheduler."""
+MOST_REMEMBERED_BYTES = 8 << 10
+_remembered = lru_cache(64)(compiled)
+"""Eager ops that differ often come to the same code: a reshape, a squeeze and a copy, say."""
 
 
 def _schedule(program: Program, options: Options, target: Target) -> Iterator[Item[Stage]]:
@@ -93,7 +96,10 @@ class _Modules:
     def _batch(self, own: Sequence[Definition]) -> Batch:
         longest = max((each.lines for each in own if not each.is_glue), default=0)
         level = 0 if not longest else 1 if longest > MOST_RESCHEDULED_LINES else 2
-        return partial(compiled, module_text(own, self._known), self._target, level)
+        text = module_text(own, self._known)
+        return partial(
+            _remembered if len(text) <= MOST_REMEMBERED_BYTES else compiled, text, self._target, level
+        )
 
 
 def external_calls(driver: Driver) -> tuple[ExternalCall, ...]:

@@ -205,6 +205,14 @@ def ir_type(ctx: Any, aval: Any) -> Any:
     return convert(ctx.module_context, aval) if convert.__code__.co_argcount > 1 else convert(aval)
 
 
+def with_sharding_of(ctx: Any, value: Any, aval: Any) -> Any:
+    """Constrained to the sharding in its type, if its mesh has explicit axes."""
+    from jax._src.interpreters import mlir
+
+    constrain: Any = mlir.lower_with_sharding_in_types
+    return constrain(ctx, value, aval)
+
+
 def key_data(keys: Any) -> Any:
     """`jax.random.key_data`, which also works during a trace."""
     return keys._base_array

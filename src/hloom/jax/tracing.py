@@ -17,6 +17,7 @@ from hloom.ir import Array
 from hloom.jax import hooks, intended
 from hloom.jax.constants import EMBEDDED_BYTES, make_parameters
 from hloom.jax.hooks import custom_partitioning_p, jaxpr_as_fun, jit_p, threefry2x32_p
+from hloom.jax.threefry import lower_threefry
 from hloom.records import record
 
 _PLACEHOLDER = "hloom_closed_over"
@@ -28,8 +29,7 @@ def _unpartitioned(ctx: mlir.LoweringRuleContext, *operands: Any, call: Any, **_
 
 
 PORTABLE: jaxprs.Rules = (
-    # On a CPU, JAX lowers this to a loop over whole arrays. Plain arithmetic fuses.
-    (threefry2x32_p, jaxprs.portable_rule(threefry2x32_p)),
+    (threefry2x32_p, lower_threefry),
     (custom_partitioning_p, _unpartitioned),
 )
 

@@ -11,11 +11,10 @@ from hloom import ops
 from hloom.errors import UnsupportedError
 from hloom.ir import Dims, ElementType, Instruction, Shape
 from hloom.ir.types import BY_TEXT
+from hloom.ops.random import threefry_block
 from hloom.passes.rewriter import Graph, Values
 
 U32, U64 = ElementType.U32, ElementType.U64
-_ROTATIONS = ((13, 15, 26, 6), (17, 29, 16, 24))
-_PARITY = 0x1BD11BDA
 _MULTIPLIERS = (0xD2511F53, 0xCD9E8D57)
 _KEY_STEPS = (0x9E3779B9, 0xBB67AE85)
 
@@ -51,29 +50,13 @@ def _threefry_bits(
     blocks = dims if shape.type.bits == 64 else _with(dims, split, (dims[split] + 1) // 2)
     count = math.prod(blocks)
     inputs = graph.apply("add", graph.reshape(graph.iota(U64, (count,)), blocks), counter[0])
-    words = threefry_block(graph, _halves(graph, key), _halves(graph, inputs))
+    words = threefry_block(graph.apply, _halves(graph, key), _halves(graph, inputs))
     if shape.type.bits == 64:
         bits = _joined(graph, *words)
     else:
         bits = graph.reshape(_stack(graph, words, split + 1), _with(dims, split, 2 * blocks[split]))
         bits = graph.slice(bits, [0] * len(dims), dims)
     return graph.reshape(bits, shape.dims), [graph.apply("add", counter[0], count)]
-
-
-def threefry_block(graph: Graph, key: Values, block: Values) -> Values:
-    keys = [*key, graph.apply("xor", graph.apply("xor", *key), _PARITY)]
-    x, y = (graph.apply("add", word, part) for word, part in zip(block, key))
-    for group in range(1, 6):
-        for distance in _ROTATIONS[(group - 1) % 2]:
-            x = graph.apply("add", x, y)
-            parts = (
-                graph.apply("shift-left", y, distance),
-                graph.apply("shift-right-logical", y, 32 - distance),
-            )
-            y = graph.apply("xor", x, graph.apply("or", *parts))
-        x = graph.apply("add", x, keys[group % 3])
-        y = graph.apply("add", y, graph.apply("add", keys[(group + 1) % 3], group))
-    return x, y
 
 
 def _philox_bits(graph: Graph, key: Instruction, counter: Values, shape: Shape) -> tuple[Instruction, Values]:

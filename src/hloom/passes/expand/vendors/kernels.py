@@ -5,7 +5,7 @@ from __future__ import annotations
 from hloom import ops
 from hloom.errors import UnsupportedError
 from hloom.ir import ElementType, Instruction
-from hloom.passes.expand.random_bits import threefry_block
+from hloom.ops.random import threefry_block
 from hloom.passes.expand.vendors.activations import Activation
 from hloom.passes.expand.vendors.call import Call, Meaning
 from hloom.passes.rewriter import Graph, Values
@@ -73,7 +73,7 @@ def top_k(call: Call) -> Values:
 
 def threefry(call: Call) -> Values:
     first, second, x, y = call.operands
-    return threefry_block(call, (first, second), (x, y))
+    return threefry_block(call.apply, (first, second), (x, y))
 
 
 def elementwise(function: Activation) -> Meaning:

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import ctypes
 import math
+import os
+import sys
 from dataclasses import replace
 from functools import cache
+from importlib import machinery, util
 from typing import Any
 
 import numpy as np
 import scipy
-from scipy.linalg import cython_blas, cython_lapack
 
 from hloom.backend.artifact import ExternalCall
 from hloom.errors import InvalidError, UnsupportedError
@@ -38,7 +40,21 @@ def integer_type() -> ElementType:
 
 
 def routine_address(name: str) -> int:
-    return capsule_address(cython_lapack.__pyx_capi__.get(name) or cython_blas.__pyx_capi__[name])
+    return capsule_address(_exports("cython_lapack").get(name) or _exports("cython_blas")[name])
+
+
+@cache
+def _exports(extension: str) -> dict[str, Any]:
+    """Of an extension in `scipy.linalg`, without that package, which is slow to import."""
+    name = f"scipy.linalg.{extension}"
+    module = sys.modules.get(name)
+    if module is None:
+        spec = machinery.PathFinder.find_spec(name, [os.path.join(scipy.__path__[0], "linalg")])
+        assert spec and spec.loader
+        spec.loader.exec_module(module := util.module_from_spec(spec))
+        if "scipy.linalg" not in sys.modules:  # so that a real import will bind it to its package
+            sys.modules.pop(name, None)
+    return dict(module.__pyx_capi__)
 
 
 @record
