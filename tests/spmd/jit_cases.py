@@ -11,6 +11,7 @@ import pytest
 from jax import lax
 from jax.experimental import io_callback
 from jax.experimental.custom_partitioning import custom_partitioning
+from jax.experimental.layout import Layout, with_layout_constraint
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
@@ -138,6 +139,18 @@ def test_another_order_of_devices_keys_and_closed_over_arrays():
     weights = jnp.arange(2048.0).reshape(8, 256)
     function = lambda table, key: (table @ weights + jax.random.randint(key, (64, 256), 0, 9), key)[0]
     agree(function, jax.device_put(TABLE, on("x", mesh=mesh)), jax.random.key(1))
+
+
+@pytest.mark.parametrize(
+    "note",
+    [
+        lambda x: with_layout_constraint(x, Layout((1, 0))),
+        lambda x: jax.device_put(jax.device_put(x, jax.memory.Space.Host), jax.memory.Space.Device),
+    ],
+)
+def test_a_note_on_layout_or_memory_leaves_an_array_split(note):
+    result = hloom.jit(lambda x: note(x * 2) + 1)(put(TABLE, ALL))
+    np.testing.assert_array_equal(result.addressable_data(1), TABLE[16:32] * 2 + 1)
 
 
 def test_a_callback_runs_once():

@@ -14,6 +14,7 @@ from hloom import ops
 from hloom.ir import Computation, Instruction, Module, Op, Shape, Sharding, post_order
 from hloom.ir.factors import Factors, Role, pointwise
 from hloom.ir.sharding import UNKNOWN
+from hloom.ops.custom import plain_op
 from hloom.ops.factors import factors_of
 from hloom.options import Options
 from hloom.passes.simplify.folding import splat_of
@@ -137,7 +138,7 @@ class FlowGraph:
 
     def _visit(self, instruction: Instruction, operands: list[Value], region: Region) -> list[Value]:
         op = instruction.op
-        if isinstance(op, _TRANSPARENT) or is_hint(instruction):
+        if isinstance(plain_op(instruction) or op, _TRANSPARENT) or is_hint(instruction):
             return operands
         if isinstance(op, ops.GetTupleElement | ops.AddDependency):
             earlier = instruction.operands[0].shape.elements[: getattr(op, "index", 0)]
