@@ -125,6 +125,7 @@ FITS = [
         lambda x: (mp.sqrt(odds(x) - x) - x) / x**2,
         lambda x: 2 * x**2 * mp.sqrt(odds(x) - x) / (odds(x) * (odds(x) + 1)),
     ),
+    odd("TANH_NEAR", "tanh", 0.1734, {"F64": 6}),
     odd("SINH", "sinh", 1, {"F32": 3, "F64": 7}),
     odd("SIN", "sin", 0.8, {"F32": 3, "F64": 6}),
     Fit(

@@ -201,3 +201,18 @@ def test_a_scatter_turns_large_updates_first():
         return x.at[:, at].add(updates.T)
 
     assert "turned" in schedules(agrees(scatter, floats(700, 50), ids(50, 101), floats(101, 700)))
+
+
+@pytest.mark.parametrize(("height", "width"), [(3, 3), (4, 4), (5, 2)])
+def test_a_batch_of_tiny_matrices_takes_a_vector_each(height, width):
+    def tiny(x, y):
+        return x @ y, x[:, ::-1, ::-1] + y[:, :1], lax.fori_loop(0, 3, lambda _, x: x + x[:, :1], x)
+
+    agrees(tiny, floats(2001, height, width), floats(2001, width, width), threads=3)
+
+
+@pytest.mark.parametrize("dtype", [np.int8, np.uint16])
+@pytest.mark.parametrize("width", [7, 12, 20])
+def test_narrow_rows_that_are_summed_in_wide_lanes(dtype, width):
+    with jax.enable_x64(True):
+        agrees(lambda x: x.sum(1), (floats(1003, width) * 50).astype(np.int64).astype(dtype))

@@ -79,3 +79,13 @@ def test_integers_of_every_size_are_rounded_once():
 def test_leading_zeros_of_every_count():
     powers = np.uint64(1) << np.arange(64, dtype=np.uint64)
     agrees(jax.lax.clz, np.concatenate([powers, powers - np.uint64(1), ~powers, powers | np.uint64(1)]))
+
+
+@pytest.mark.parametrize("width", [2, 3, 4])
+def test_a_few_wide_elements_are_a_row_of_a_scatter(width):
+    x, updates = whole_numbers(np.complex128, 70, width), whole_numbers(np.complex128, 301, width)
+    assert "rows in" in schedules(agrees(lambda x, at, y: x.at[at].add(y), x, ids(70, 301), updates))
+
+
+def test_a_tall_complex_product():
+    agrees(lambda x, y: x.T @ y, *(whole_numbers(np.complex128, 3301, width) for width in (9, 21)))

@@ -31,6 +31,14 @@ class Window(NamedTuple):
     width: int
     present: int
 
+    def around(self, offset: int, most: int) -> Window:
+        """The part that holds this element, of a window that is cut into parts no wider than `most`."""
+        width = min(self.width, most)
+        skipped = (offset - self.start) // width * width
+        return self._replace(
+            start=self.start + skipped, width=width, present=min(self.present - skipped, width)
+        )
+
 
 def windows_of(nodes: Iterable[Expr]) -> dict[Expr, Window]:
     """For each load that has a neighbour among the nodes: the window that holds it."""

@@ -177,8 +177,9 @@ def _in_window(emitter: ValueEmitter, node: Expr, place: memory.Place, scope: Sc
     singly = _loads_singly(emitter, buffer, position) if place.offsets else not scope.lanes.mask
     if window is None and (singly or buffer.type is Type.U128):
         window = Window(buffer, position - offset, offset, 1, 1)
-    if window is None or window.width > place.lanes:
+    if window is None:
         return None
+    window = window.around(offset, place.lanes)
     if window not in scope.known:
         *steps, start = _each_lane_of(emitter, buffer, window.base, scope)
         fields = load_window(scope.code, window, memory.Place(buffer, place.pointer, start).of_bytes(), steps)

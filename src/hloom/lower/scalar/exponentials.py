@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+from fractions import Fraction
+
 from hloom.loops import build, prim
-from hloom.loops.build import const, fma, select
+from hloom.loops.build import fma, select
 from hloom.loops.nodes import Expr, Type
 from hloom.lower.scalar import coefficients
 from hloom.lower.scalar.floats import (
@@ -13,13 +15,11 @@ from hloom.lower.scalar.floats import (
     at_least,
     at_most,
     copysign,
-    exact_sum,
     horner,
     odd_series,
     pieces,
     polynomial,
     power_of_two,
-    quotient,
     scale,
 )
 
@@ -27,11 +27,11 @@ SATURATED = {Type.F32: 120.0, Type.F64: 800.0}
 """Beyond this, either way, the exponential is zero or infinite even when halved."""
 
 
-def _reduce(x: Expr) -> Pair:
-    """(n, r) such that x = n log(2) + r, with n whole and r as small as can be."""
+def _reduce(x: Expr, step: Fraction = LN2) -> Pair:
+    """(n, r) such that x = n * step + r, with n whole and r as small as can be."""
     rounder = FORMATS[x.type].rounder
-    n = fma(x, float(1 / LN2), rounder) - rounder
-    high, low = pieces(-LN2, x.type, 2)
+    n = fma(x, float(1 / step), rounder) - rounder
+    high, low = pieces(-step, x.type, 2)
     return n, fma(n, low, fma(n, high, x))
 
 
@@ -79,18 +79,16 @@ def logistic(x: Expr) -> Expr:
 
 
 def tanh(x: Expr) -> Expr:
-    """n / (n + 1), with n = expm1(2x) / 2. The quotient forgives a large n its error."""
-    if x.type is Type.F32:
+    if x.type is Type.F32:  # n / (n + 1), with n = expm1(2x) / 2. The quotient forgives a large n its error.
         a = at_most(abs(x), 10)
         root = fma(a * a, polynomial(a, coefficients.TANH[x.type]), a)
         n = fma(root, root, a)
         return copysign(n / (n + 1), x)
-    exponent, r = _reduce(at_most(abs(x), 20) * 2)
-    power = power_of_two(exponent)
-    twice = exact_sum(power * _expm1_near_zero(r), power - 1)
-    total, error = exact_sum(twice[0], const(2, x.type))
-    first, rest = quotient(twice, (total, error + twice[1]))
-    return select(abs(x) < 2.0**-60, x, copysign(first + rest, x))
+    # The addition theorem. Of n log(2) / 2, the tanh is (2**n - 1) / (2**n + 1).
+    n, r = _reduce(at_most(abs(x), 20), LN2 / 2)
+    power, near = power_of_two(n), odd_series(r, coefficients.TANH_NEAR[x.type])
+    less, more = power - 1, power + 1
+    return copysign(fma(more, near, less) / fma(less, near, more), x)
 
 
 def _half_exp(a: Expr) -> Expr:

@@ -10,7 +10,7 @@ from hloom.loops.build import prefetching
 from hloom.loops.functions import extent_of, substitute, walk
 from hloom.loops.index import flatten, stride_in
 from hloom.loops.nodes import Expr, counter
-from hloom.loops.passes.contractions import Product, is_contiguous
+from hloom.loops.passes.contractions import Product, is_contiguous, is_plain
 from hloom.loops.passes.packing import Pack
 from hloom.loops.spaces import Variables, extent, fuse
 from hloom.loops.statements import Block, Prefetch
@@ -57,6 +57,17 @@ def in_wide_runs(pack: Pack, product: Product, panel: Expr, machine: Machine) ->
     *outer, across = (group if each is panel else each for each in pack.variables)
     roots = substitute((position, value), {panel: group * PANELS_TOGETHER + within})
     return pack.rebuilt(roots, (*(each for each in outer if each.free), within, across))
+
+
+def row_by_row(pack: Pack, product: Product, panel: Expr) -> Pack | None:
+    """Of a batch of narrow matrices that is computed from a large array, all panels are packed together."""
+    loads = [e for e in walk([product.right]) if e.op is prim.LOAD and product.column in e.free]
+    if is_plain(product.right) or not 1 < extent(panel) <= 2 * PANELS_TOGETHER or len(loads) != 1:
+        return None
+    if loads[0].buffer.bytes <= CACHE_BYTES or stride_in(loads[0].args[0], product.column) != 1:
+        return None
+    *outer, across = (each for each in pack.variables if each is not panel)
+    return pack.rebuilt(pack.expressions, (*outer, panel, across))
 
 
 def fetching_later_panels(product: Product, panel: Expr, width: int, tiles: Variables) -> Block:

@@ -21,6 +21,7 @@ from hloom.cpu.schedule.products.panels import (
     in_wide_runs,
     leaves_cache,
     packs_right,
+    row_by_row,
 )
 from hloom.loops import prim
 from hloom.loops.blocking import MANY_SUMS
@@ -102,7 +103,9 @@ def schedule_product(product: Product, step: Map, machine: Machine) -> list[Pack
     if extent(column) < lanes or packs_right(product, width, reuse, machine):
         (right,) = substitute([product.right], {column: panel * width + across})
         pack, right = packed(right, "columns", (*batch, *only_right, *depth, across))
-        if reuse <= LITTLE_REUSE:
+        if batch and (by_row := row_by_row(pack, product, panel)):
+            pack = by_row
+        elif reuse <= LITTLE_REUSE:
             pack = in_wide_runs(pack, product, panel, machine)
         elif not by_rows:
             hints += fetching_later_panels(product, panel, width, only_left)

@@ -36,6 +36,8 @@ from hloom.loops.statements import (
 )
 from hloom.records import record
 
+LEAST_ROW_BYTES = 32
+"""A row of few elements is moved whole if they are this wide together."""
 LEAST_TURNED = 16
 """The lines of fewer rows stay in the cache until they are used up."""
 
@@ -219,7 +221,8 @@ def arrange(step: Accumulate, machine: Machine) -> tuple[Scatter, Expr | None, f
         last is not None and stride_in(each.position, last) == 1 and last not in each.condition.free
         for each in step.changes
     )
-    row = last if last is not None and is_row and extent(last) > UNROLLED and native > 1 else None
+    least = min(UNROLLED + 1, LEAST_ROW_BYTES // step.buffers[0].type.bytes)
+    row = last if last is not None and is_row and extent(last) >= least and native > 1 else None
     # Each element must get its updates in the order of the indices, so a window that moves goes inside.
     inner = [
         each for each in variables if each in window - step.disjoint or (each in window and each is last)
