@@ -32,7 +32,7 @@ def test_xla_reads_the_print_as_it_reads_the_original(name):
 def test_the_programs_hold_every_op():
     modules = map(hloom.parse, PROGRAMS.values())
     seen = {type(i.op) for module in modules for c in module.computations() for i in c.instructions}
-    assert seen >= set(ops.OP_CLASSES.values()) - set(ops.Factorisation.__subclasses__())
+    assert seen >= set(ops.OP_CLASSES.values()) - {ops.EachElement, *ops.Factorisation.__subclasses__()}
 
 
 FORMS = {

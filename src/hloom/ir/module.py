@@ -87,7 +87,8 @@ class Op:
     @cached_property
     def key(self) -> Hashable:
         """Equal for equal ops. Hashing it runs no Python, unless an attribute's own hash does."""
-        return type(self), *[getattr(self, name) for name in _fields(cast(Any, type(self)))]
+        kind: Any = type(self)
+        return kind, *[getattr(self, name) for name in _fields(kind)]
 
     @property
     def called(self) -> tuple[Computation, ...]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
@@ -15,13 +16,25 @@ from hloom.loops import prim
 from hloom.loops.blocking import PRODUCT, SUM
 from hloom.loops.build import const
 from hloom.loops.functions import Combiner, Function
+from hloom.loops.index import Index
 from hloom.loops.nodes import Expr, variable
 from hloom.loops.searches import first_best, with_nan_flag
+from hloom.lower.rules.elements import Elements, Reader, lowers
 from hloom.lower.storage import storage_type
 from hloom.lower.values import Registers, Values, constant_buffer
 
 _FINDS = {"maximum": prim.MAX, "minimum": prim.MIN}
 _WIDENABLE = (Parameter, ops.Constant, ops.Elementwise, ops.Compare, ops.Tuple)
+
+
+_formulas: WeakKeyDictionary[Computation, Function] = WeakKeyDictionary()
+
+
+@lowers(ops.EachElement)
+def _each_element(op: ops.EachElement, instruction: Instruction, index: Index, read: Reader) -> Elements:
+    if op.to_apply not in _formulas:
+        _formulas[op.to_apply] = function_of(op.to_apply)
+    return _formulas[op.to_apply](*(read(operand, index) for operand in instruction.operands))
 
 
 def function_of(computation: Computation) -> Function:

@@ -12,7 +12,7 @@ from hloom.ops import checks
 from hloom.ops.accuracy import Accuracy
 from hloom.records import record
 
-__all__ = ["BitcastConvert", "Compare", "Convert", "Elementwise", "Map", "ReducePrecision"]
+__all__ = ["BitcastConvert", "Compare", "Convert", "EachElement", "Elementwise", "Map", "ReducePrecision"]
 
 
 @record
@@ -209,6 +209,30 @@ class Map(Op):
         if result.dims or not result.is_array:
             raise InvalidError(f"to_apply %{self.to_apply.name} gives {result}, but must give a scalar")
         return operands[0].with_type(result.type)
+
+    def add_factors(self, factors: Factors) -> None:
+        factors.pointwise()
+
+    def runs(self, operands: Sequence[Shape], size: int) -> Runs:
+        return [(self.to_apply, size)]
+
+
+@record
+class EachElement(Op):
+    """Like `map`, with a tuple of results. The passes make it, and XLA cannot read it."""
+
+    OPCODE = "each-element"
+    PURE = True
+    to_apply: Computation
+
+    def infer(self, operands: Sequence[Shape], given: Shape | None) -> Shape:
+        checks.same_dims("the operands", checks.arrays(operands))
+        result = checks.signature("to_apply", self.to_apply, [Shape(operand.type) for operand in operands])
+        if not result.elements or any(each.dims or not each.is_array for each in result.elements):
+            raise InvalidError(
+                f"to_apply %{self.to_apply.name} gives {result}, but must give a tuple of scalars"
+            )
+        return Shape.tuple_of(operands[0].with_type(each.type) for each in result.elements)
 
     def add_factors(self, factors: Factors) -> None:
         factors.pointwise()

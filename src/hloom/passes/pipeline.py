@@ -38,7 +38,7 @@ __all__ = ["PIPELINE", "optimize"]
 
 def _inline(module: Module, options: Options) -> Module:
     refuse_unsupported(module)
-    return inline_calls(module)
+    return inline_calls(module, keeps_formulas=True)
 
 
 PIPELINE: tuple[tuple[str, Callable[[Module, Options], Module]], ...] = (

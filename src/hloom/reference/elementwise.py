@@ -127,6 +127,11 @@ def reduce_precision(ev: Evaluator, op: ops.ReducePrecision, at: Instruction, x:
     return np.where(np.isnan(x), x, numbers.rounded(y, type))
 
 
+@rule(ops.EachElement)
+def each_element(ev: Evaluator, op: ops.EachElement, at: Instruction, *xs: Array) -> tuple[Array, ...]:
+    return tuple(apply(ev, op.to_apply, xs))
+
+
 @rule(ops.Map)
 def map_(ev: Evaluator, op: ops.Map, at: Instruction, *xs: Array) -> Array:
     return apply(ev, op.to_apply, xs)[0]

@@ -24,7 +24,8 @@ class Scheduler:
         machine = self._machine
         if type(step) is Map and not step.variables:
             return schedule(step, machine), self._home
-        form = Form(type(step), *[getattr(step, name) for name in _meaning(type(step))])
+        kind: type = type(step)
+        form = Form(kind, *[getattr(step, name) for name in _meaning(kind)])
         if machine.changing:
             form.add(*map(machine.changing, form.buffers))
         if first := self._firsts.get(key := form.key):

@@ -98,6 +98,8 @@ class Costs:
         op = instruction.op
         if op.POINTWISE:
             return scalar.weight(op, instruction.operands[-1].shape.type)
+        if isinstance(op, ops.EachElement):
+            return sum(self.weight(each) for each in op.to_apply.instructions if each.op.POINTWISE)
         if isinstance(op, ops.Gather):
             return 1 if _takes_rows(instruction) else self.policy.gathering
         return 0 if is_addressing(op) or isinstance(op, ops.DynamicSlice) else 2

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from hloom import ops
 from hloom.analysis.combiners import recognise
-from hloom.ir import Dims, Instruction
+from hloom.ir import Dims, Instruction, Op
 from hloom.lower.fusion.order import overwritten
 from hloom.lower.fusion.sizes import size_of
 from hloom.lower.policy import Policy
@@ -22,6 +22,11 @@ class Deadline(NamedTuple):
 
     position: int
     at_risk: int
+
+
+def _makes_elements(op: Op) -> bool:
+    """Whether its several results can be computed an element at a time."""
+    return op.FOLD or type(op) is ops.EachElement
 
 
 class Legality:
@@ -50,7 +55,7 @@ class Legality:
     def is_fusible(self, instruction: Instruction) -> bool:
         """Whether a kernel can compute any one element of it."""
         op = instruction.op
-        if isinstance(op, ops.GetTupleElement) and not instruction.operands[0].op.FOLD:
+        if isinstance(op, ops.GetTupleElement) and not _makes_elements(instruction.operands[0].op):
             return False
         if instruction in self.small or isinstance(op, ops.Scatter | ops.DynamicUpdateSlice):
             return False

@@ -42,6 +42,10 @@ class Placement:
     """For a value that is written straight into the middle of a pad: that pad."""
 
 
+_IN_PLACE = ops.Reshape, ops.GetTupleElement, ops.EachElement
+"""Like pointwise ops, these read their operands at the same flat position."""
+
+
 def _pattern(instruction: Instruction, slot: int, kernel: Instruction, policy: Policy) -> tuple[object, int]:
     """Equal for operands that are read at the same indices, and so computed once."""
     op = instruction.op
@@ -251,7 +255,7 @@ class _Planner:
             self.load[kernel] += weight
             if fold_length(instruction) > UNROLLED_FOLD:
                 self.with_fold.add(kernel)
-        same_place = instruction.op.POINTWISE or isinstance(instruction.op, ops.Reshape | ops.GetTupleElement)
+        same_place = instruction.op.POINTWISE or isinstance(instruction.op, _IN_PLACE)
         if self.legality.may_chain(instruction) and self.depth[instruction] < self.policy.most_chained:
             self.placement.chained.add(instruction.operands[0])
         for slot, operand in enumerate(instruction.operands):

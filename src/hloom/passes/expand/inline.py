@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from functools import cache
 
 from hloom import ops
 from hloom.errors import Source, UnsupportedError
@@ -10,6 +11,7 @@ from hloom.ir import Computation, Instruction, Module
 from hloom.ops.asynchronous import synchronous
 from hloom.ops.values import ELIDED
 from hloom.ops.verbatim import refuse_unknown_attributes
+from hloom.passes.expand.formulas import applied, as_formula
 
 
 def refuse_unsupported(module: Module) -> None:
@@ -25,18 +27,19 @@ def refuse_unsupported(module: Module) -> None:
                 raise node.error(UnsupportedError, f"the dynamic shape {shape} cannot be run")
 
 
-def inline_calls(module: Module) -> Module:
+def inline_calls(module: Module, keeps_formulas: bool = False) -> Module:
     """For a verified module, whose depth of calls and size after inlining are therefore within the limits.
 
     Asynchronous work becomes plain and control predecessors go. Shardings stay: where a call or a callee's
     parameter has one, a `copy` carries it.
     """
     module = synchronous(module)
-    return replace(module, entry=_Inliner().inlined(module.entry), unused=())
+    return replace(module, entry=_Inliner(keeps_formulas).inlined(module.entry), unused=())
 
 
 class _Inliner:
-    def __init__(self) -> None:
+    def __init__(self, keeps_formulas: bool) -> None:
+        self._formula_of = cache(as_formula) if keeps_formulas else lambda _: None
         self._done: dict[Computation, Computation] = {}
 
     def inlined(self, computation: Computation) -> Computation:
@@ -58,6 +61,10 @@ class _Inliner:
             op, operands = old.op, [values[x] for x in old.operands]
             if not op.PLAIN:
                 if isinstance(op, ops.Parameter):
+                    continue
+                if isinstance(op, ops.Call) and (formula := self._formula_of(op.to_apply)):
+                    order += applied(formula, replace(old.copy(operands), source=_within(old, source)))
+                    values[old] = order[-1]
                     continue
                 if isinstance(op, ops.Call | ops.Fusion):
                     values[old] = _like(

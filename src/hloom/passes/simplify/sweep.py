@@ -24,6 +24,7 @@ RULES: Rules = {
     ops.Dot: [empty, reductions.empty_product, reductions.dot, fold],
     ops.DynamicSlice: [empty, indexing.dynamic_slice],
     ops.DynamicUpdateSlice: [empty, indexing.dynamic_update_slice, fold],
+    ops.EachElement: [empty, fold],
     ops.Elementwise: [empty, algebra.elementwise, before_views, fold],
     ops.Fft: [empty],
     ops.Gather: [empty, indexing.gather, fold],
