@@ -21,6 +21,7 @@ from hloom.cpu.schedule.nests import is_balanced, loops, share
 from hloom.cpu.schedule.prefetch import prefetch_rows
 from hloom.loops import prim
 from hloom.loops.functions import Folding, extent_of, rewrite, substitute, walk
+from hloom.loops.index import stride_in
 from hloom.loops.nodes import BOOL, Expr
 from hloom.loops.passes.packing import Pack, pack_loads
 from hloom.loops.passes.unrolling import shortened
@@ -30,6 +31,8 @@ from hloom.loops.statements import Block, If, Nest
 
 LIGHT_NODES = 60
 """A body with fewer is cheap to copy."""
+GATHERED_SUMS = 8
+"""In registers. Each pass over a part of the rows must load and clamp their indices again."""
 
 
 class _Choice(NamedTuple):
@@ -101,17 +104,25 @@ def _chains(step: Map, vector: Expr, native: int, machine: Machine) -> int:
     return count
 
 
+def _sums_gathered_rows(fold: Expr) -> bool:
+    positions = (each.args[0] for each in walk(fold.elements) if each.op is prim.LOAD)
+    is_sum = fold.folding.combiner.function.results[0].op is prim.ADD
+    return is_sum and any(stride_in(at, fold.folding.variables[-1]) is None for at in positions)
+
+
 def _lanes(step: Map, vector: Expr, estimate: Estimate, machine: Machine) -> tuple[int, int]:
     """How many values of the variable to take at a time, and how many accumulators each of them has."""
     native = estimate.lanes
     accumulators = sum(len(fold.initial) for fold in estimate.folds if vector in fold.free)
     if not accumulators and native < extent(vector) <= 4 * native and estimate.size < 100:
         return 1 << extent(vector).bit_length() - 1, 0  # a short row needs no loop
-    registers = (
-        max(machine.target.registers // 4 // accumulators, 1)
-        if accumulators
-        else _chains(step, vector, native, machine)
-    )
+    if accumulators:
+        room = (
+            GATHERED_SUMS if all(map(_sums_gathered_rows, estimate.folds)) else machine.target.registers // 4
+        )
+        registers = max(room // accumulators, 1)
+    else:
+        registers = _chains(step, vector, native, machine)
     return min(native << registers.bit_length() - 1, power_of_two(extent(vector))), accumulators
 
 
