@@ -186,3 +186,16 @@ def test_a_computed_image_is_written_within_its_padding(edges):
     image_bytes = 2 * 8 * 38 * 38 * 4
     sizes = [each.bytes for each in agrees(twice, x, w, threads=1).report.temporaries]
     assert sum(size > image_bytes for size in sizes) and image_bytes not in sizes
+
+
+@pytest.mark.parametrize("at", [np.int32(-3), np.int32(17), np.int32(1 << 30), np.uint8(250), np.int8(100)])
+@pytest.mark.parametrize("read", [lambda x: x.max((0, 2)), lambda x: x @ jnp.arange(64.0)])
+def test_an_argument_that_is_updated_only_to_be_read_is_not_copied(at, read):
+    def updated(x, row, at):
+        zero = jnp.zeros_like(at)
+        return read(lax.dynamic_update_slice(x, row, (zero, at, zero), allow_negative_indices=False))
+
+    rng = np.random.default_rng(0)
+    x, row = (rng.standard_normal(shape, np.float32) for shape in ((3, 200, 64), (3, 1, 64)))
+    cannot_count_rows = at.dtype == np.int8
+    assert bool(agrees(updated, x, row + 9, at).report.copies) == cannot_count_rows

@@ -8,7 +8,7 @@ from hloom.ir import ElementType, Instruction, Module, post_order
 from hloom.ops.access import access_of
 from hloom.options import Options
 from hloom.passes.expand.decompose import is_pointwise, mapped
-from hloom.passes.rewriter import Graph, rewrite
+from hloom.passes.rewriter import Graph, Rules, rewrite
 from hloom.passes.simplify.folding import splat_of
 from hloom.passes.simplify.indexing import SMALL_WINDOW, index_components
 from hloom.passes.simplify.views import placed
@@ -55,5 +55,35 @@ def _one_in_each_row(graph: Graph, op: ops.Scatter, node: Instruction) -> Instru
     return graph.apply("select", hit, *mapped(graph, op.to_apply, [x, new]), x)
 
 
+def _as_select(graph: Graph, update: Instruction) -> Instruction | None:
+    """An update of one line or plane of an argument, which would first have to be copied."""
+    if type(update.op) is not ops.DynamicUpdateSlice or graph.is_shared(update):
+        return None
+    (x, window, *starts), dims = update.operands, update.shape.dims
+    if not isinstance(x.op, ops.Parameter) or any(x.op.number == n for n, _ in graph.options.donated):
+        return None
+    picked = [dim for dim, size in enumerate(dims) if window.shape.dims[dim] < size]
+    if len(picked) != 1 or window.shape.dims[dim := picked[0]] != 1 or x.shape.size <= SMALL_WINDOW:
+        return None
+    integer = starts[dim].shape.type
+    if dims[dim] - 1 > type_range(integer)[1]:
+        return None
+    at = graph.apply("clamp", 0, starts[dim], dims[dim] - 1)
+    hit = graph.broadcast(graph.compare("EQ", at, graph.iota(integer, (dims[dim],))), dims, [dim])
+    return graph.apply("select", hit, placed(graph, window, dims, range(len(dims))), x)
+
+
+def _read_through(graph: Graph, op: ops.Dot | ops.Reduce, node: Instruction) -> Instruction | None:
+    """Store forwarding: the only reader of an update picks the new elements itself."""
+    operands = tuple(_as_select(graph, x) or x for x in node.operands)
+    return None if operands == node.operands else graph.add(op, operands, node.shape)
+
+
 def dissolve_updates(module: Module, options: Options) -> Module:
-    return rewrite(module, {ops.DynamicUpdateSlice: [_stencil], ops.Scatter: [_one_in_each_row]}, options)
+    rules: Rules = {
+        ops.Dot: [_read_through],
+        ops.DynamicUpdateSlice: [_stencil],
+        ops.Reduce: [_read_through],
+        ops.Scatter: [_one_in_each_row],
+    }
+    return rewrite(module, rules, options)
