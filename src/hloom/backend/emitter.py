@@ -17,7 +17,7 @@ from hloom.backend.instructions import Spelling, element_of, literal
 from hloom.loops import prim
 from hloom.loops.build import is_term
 from hloom.loops.functions import Folding, Function
-from hloom.loops.index import linear, terms_of
+from hloom.loops.index import linear, shifted, terms_of
 from hloom.loops.nodes import INDEX, Expr, variable
 from hloom.loops.prim import Prim
 from hloom.records import record
@@ -172,13 +172,13 @@ class Emitter(ABC):
 
     def _sum(self, node: Expr, scope: Scope) -> Value:
         """Adds what varies here to what could be added further out."""
-        terms, offset = terms_of(node)
-        lanes = max(self(atom).lanes for atom in terms)
-        element, code = self.element_of(node, lanes), scope.code
+        lanes = max([self(atom).lanes for atom in node.args])
+        element, code, offset = self.element_of(node, lanes), scope.code, node.offset
         if offset and lanes == 1:
             return code.binary(
-                "add", self.widened(linear(terms.items()), 1, element), _wrapped(offset, element)
+                "add", self.widened(shifted(node, -offset), 1, element), _wrapped(offset, element)
             )
+        terms = terms_of(node)[0]
         here = {atom: n for atom, n in terms.items() if self.home(atom) is scope}
         here = {atom: n for atom, n in here.items() if self(atom).lanes == lanes} or here
         outer = linear([term for term in terms.items() if term[0] not in here], offset)

@@ -82,7 +82,7 @@ class Op:
     @property
     def has_effects(self) -> bool:
         """Whether the op must run, in order, even if its result is unused."""
-        return not self.PLAIN and any(computation.has_effects for computation in self.called)
+        return bool(self.called) and any(computation.has_effects for computation in self.called)
 
     @cached_property
     def key(self) -> Hashable:
@@ -90,10 +90,8 @@ class Op:
         kind: Any = type(self)
         return kind, *[getattr(self, name) for name in _fields(kind)]
 
-    @property
+    @cached_property
     def called(self) -> tuple[Computation, ...]:
-        if self.PLAIN:
-            return ()
         found: list[Computation] = []
         for name in _computation_fields(cast(Any, type(self))):
             value = getattr(self, name)

@@ -21,7 +21,9 @@ Numbering = Callable[[Any], int | None]
 
 def without_large_constants(module: Any) -> tuple[Any, dict[int, Array], str]:
     """The module, or a copy with more parameters; their values by position; and its text."""
-    text = module.operation.get_asm(large_elements_limit=EMBEDDED_BYTES // _WIDEST_ELEMENT)
+    text = module.operation.get_asm(
+        large_elements_limit=EMBEDDED_BYTES // _WIDEST_ELEMENT, assume_verified=True
+    )
     if "__elided__" not in text:
         return module, {}, text
     copy = copy_of(module)

@@ -46,7 +46,7 @@ class Specialization:
         self.donated, self.checks_bounds = options.donated, bool(options.check_bounds)
         self.record = handler.Record()
         operation = lowering.module.operation
-        text = text or operation.get_asm()
+        text = text or operation.get_asm(assume_verified=True)  # as JAX has
         # Source lines matter only to bounds checks and profiles. Otherwise an edit elsewhere in the user's
         # file would be a miss in the cache. Callbacks appear as positions in a list, never as addresses.
         keyed = operation.get_asm(enable_debug_info=True) if options.check_bounds or options.profile else text

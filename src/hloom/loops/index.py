@@ -56,7 +56,7 @@ def linear(parts: Iterable[tuple[Expr, int]], offset: int = 0) -> Expr:
 
 def shifted(value: Expr, distance: int) -> Expr:
     """value + distance. A sum keeps its terms, so they need not be sorted again."""
-    if value.op is not prim.SUM or value.offset == -distance:
+    if value.op is not prim.SUM or (value.offset == -distance and value.coefficients == (1,)):
         return linear([(value, 1)], distance)
     bounds = value.lo + distance, value.hi + distance
     return node(prim.SUM, INDEX, value.args, (value.coefficients, value.offset + distance), bounds)

@@ -39,9 +39,16 @@ MOST_PAIRED = 32
 
 def sparse_updates(module: Module, options: Options) -> Module:
     """Simplifies too, since the loops that the last passes trimmed often allow more."""
-    kinds = {type(node.op) for node in module.entry.instructions}
-    is_idle = not any(kind.CONTROL or kind.INDEXED or kind is ops.Pad for kind in kinds - {ops.DynamicSlice})
-    return module if is_idle else rewrite(module, _rules(running_sums(module)), options)
+    if not any(map(_may_matter, module.entry.instructions)):
+        return module
+    return rewrite(module, _rules(running_sums(module)), options)
+
+
+def _may_matter(node: Instruction) -> bool:
+    kind = type(node.op)
+    if kind is ops.Gather:
+        return type(node.operands[0].op) is not ops.Parameter
+    return kind.CONTROL or kind is ops.Pad or (kind.INDEXED and kind is not ops.DynamicSlice)
 
 
 def _window(patch: Instruction) -> Instruction:
