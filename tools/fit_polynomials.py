@@ -108,6 +108,14 @@ FITS = [
         lambda x: (mp.log1p(x) - x) / x**2,
         lambda x: x**2 / mp.log1p(x),
     ),
+    Fit(
+        "LOG_OF_FRACTION",
+        "log(1 + x) = x + x**2 P(x), from 0 to 1",
+        (0, 1),
+        {"F32": 8, "F64": 20},
+        lambda x: (mp.log1p(x) - x) / x**2,
+        lambda x: x**2 / mp.log1p(x),
+    ),
     odd("ATANH", "atanh", 0.1716, {"F64": 7}),
     Fit(
         "ATANH_TAIL",

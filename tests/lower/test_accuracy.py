@@ -165,3 +165,24 @@ def test_large_arguments_in_every_width_of_vector(dtype, length):
     sine, rest = hloom.compile(program([a, b], calls))(a, b)
     assert_within(3, sine, exact("sine", [a]), [a])
     assert_within(0, rest, np.fmod(a, b), [a, b])
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+@pytest.mark.parametrize("inner", ["exponential", "logistic"])
+def test_log1p_of_a_fraction_is_one_polynomial(inner, dtype):
+    type = ElementType.of(dtype).name.lower()
+    x = np.concatenate([np.geomspace(1e-3, 110, 3000), special_values(dtype)], dtype=dtype)
+    shape = f"{type}[{len(x)}]"
+    module = hloom.parse(f"""
+        HloModule m
+        ENTRY main {{
+          x = {shape} parameter(0)
+          size = {shape} abs(x)
+          below = {shape} negate(size)
+          fraction = {shape} {inner}(below)
+          logarithm = {shape} log-plus-one(fraction)
+          ROOT both = ({shape}, {shape}) tuple(fraction, logarithm)
+        }}""")
+    fraction, logarithm = hloom.compile(module)(x)
+    assert_within(3, logarithm, exact("log-plus-one", [fraction]), [fraction])
+    assert "copysign" not in hloom.explain(module).stage("loops")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import lru_cache, partial
 from typing import Any
 
@@ -38,9 +39,13 @@ _remembered = lru_cache(64)(compiled)
 """Eager ops that differ often come to the same code: a reshape, a squeeze and a copy, say."""
 
 
+def _in_mode(target: Target, options: Options) -> Target:
+    return replace(target, flushes_subnormals=options.flush_subnormals)
+
+
 def _schedule(program: Program, options: Options, target: Target) -> Iterator[Item[Stage]]:
     footprint = sum(each.bytes for each in {*program.arguments, *program.results})
-    return build_stages(program, Machine(target, options.threads, options.flush_subnormals, footprint))
+    return build_stages(program, Machine(target, options.threads, footprint))
 
 
 def _driver(functions: Functions, options: Options) -> Driver:
@@ -112,7 +117,7 @@ def external_calls(driver: Driver) -> tuple[ExternalCall, ...]:
 def compile_program(program: Program, options: Options, target: Target) -> Artifact:
     with Batches(thread_count()) as batches:
         modules = _Modules(target, batches)
-        driver = _driver(Functions(program, target, modules.take), options)
+        driver = _driver(Functions(program, _in_mode(target, options), modules.take), options)
         driver.emit()
         modules.close()
         report = report_of(driver)  # while the other threads finish
@@ -127,16 +132,16 @@ def program_ir(
     program: Program, options: Options, target: Target, constants: Constants
 ) -> tuple[Any, Driver]:
     """The optimized LLVM module of a program that shares its block of constants with others."""
-    driver = _driver(Functions(program, target), options)
+    driver = _driver(Functions(program, _in_mode(target, options)), options)
     driver.addresses.constants = constants
     return _whole(driver)[0], driver
 
 
 def stage_text(program: Program, options: Options, target: Target, stage: str) -> str:
     if stage == "loops":
-        items = list(_schedule(program, options, target))
+        items = list(_schedule(program, options, _in_mode(target, options)))
         return "\n".join(show_items(items, program, _lines))
-    code, machine = _whole(_driver(Functions(program, target), options))
+    code, machine = _whole(_driver(Functions(program, _in_mode(target, options)), options))
     return str(code if stage == "llvm" else machine.emit_assembly(code))
 
 

@@ -12,6 +12,9 @@ from hloom.records import record
 
 @record
 class Target(Processor):
+    flushes_subnormals: bool = False
+    """Whether the code will run in the mode that takes them for zero."""
+
     @property
     def architecture(self) -> str:
         return "x86_64" if self.is_x86 else "aarch64"

@@ -27,6 +27,7 @@ from hloom.loops.passes.precomputation import compute_ahead
 from hloom.loops.program import Control, Loop, Map, Program, Step, Switch, steps_in
 from hloom.lower.barriers import barriers_as_order, is_barrier
 from hloom.lower.combiners import combiner_of
+from hloom.lower.fractions import shorten_logarithms
 from hloom.lower.fusion.order import ordered
 from hloom.lower.fusion.planner import plan_fusion
 from hloom.lower.fusion.sizes import size_of
@@ -41,7 +42,8 @@ from hloom.passes.expand.linalg.expansion import expand_linear_algebra
 
 
 def lower(module: Module, options: Options, policy: Policy) -> Program:
-    module = fuse_multiply_adds(module, options) if policy.has_fma else module
+    if policy.has_fma:
+        module = shorten_logarithms(fuse_multiply_adds(module, options), options)
     module = expand_linear_algebra(module, options, policy.linear_algebra, policy.has_fma)
 
     def edge(kind: Literal["argument", "result"], shapes: list[Shape]) -> list[Buffer]:

@@ -61,6 +61,8 @@ def _from_half(code: Code, node: Expr, args: Sequence[Value]) -> Value:
 def shortcut_for(name: str, target: Target) -> x86.Shortcut | None:
     if name == "short_nan":  # a processor's arithmetic makes no NaN with a low half
         return lambda code, type, args: args[0]
+    if name == "unless_flushed" and target.flushes_subnormals:
+        return lambda code, type, args: filled(0, "i1", args[0].lanes)
     return x86.shortcut_for(name, target) if target.is_x86 else arm.shortcut_for(name, target)
 
 

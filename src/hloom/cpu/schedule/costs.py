@@ -60,7 +60,6 @@ class Machine:
 
     target: Target
     threads: int
-    flushes_subnormals: bool = False
     footprint: int = 0
     """The bytes of the program's arguments and results."""
     changing: Callable[[Buffer], bool] | None = None

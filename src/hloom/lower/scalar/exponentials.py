@@ -21,6 +21,7 @@ from hloom.lower.scalar.floats import (
     polynomial,
     power_of_two,
     scale,
+    unless_flushed,
 )
 
 SATURATED = {Type.F32: 120.0, Type.F64: 800.0}
@@ -40,10 +41,10 @@ def _exp_near_zero(r: Expr) -> Expr:
 
 
 def _exp_of_bounded(x: Expr, tail: Expr | None = None) -> Expr:
+    n, r = _reduce(at_least(x, -SATURATED[x.type]))
     # A masked softmax is full of -inf, and a product that underflows takes a hundred cycles.
-    vanishes = x < -SATURATED[x.type]
-    n, r = _reduce(select(vanishes, 0, x))
-    return select(vanishes, 0, scale(_exp_near_zero(r if tail is None else r + tail), n))
+    vanishes = unless_flushed(x < -SATURATED[x.type])
+    return scale(select(vanishes, 0, _exp_near_zero(r if tail is None else r + tail)), n)
 
 
 def exp(x: Expr) -> Expr:

@@ -172,7 +172,7 @@ def with_edges(x: Expr, logarithm: Expr) -> Expr:
 
 def _split(x: Expr) -> Pair:
     format = FORMATS[x.type]
-    tiny = x < format.smallest_normal
+    tiny = unless_flushed(x < format.smallest_normal)
     mantissa, exponent = split_normal(select(tiny, x * 2.0**format.mantissa, x))
     return mantissa, with_edges(x, select(tiny, exponent - format.mantissa, exponent))
 
@@ -181,6 +181,7 @@ _DEFINITIONS: dict[str, Callable[..., Sequence[Expr]]] = {
     "exponent": lambda x: _split(x)[1:],
     "mantissa": lambda x: _split(x)[:1],
     "scale": lambda x, n: [_scale(x, n)],
+    "unless_flushed": lambda guard: [guard],
 }
 
 
@@ -191,6 +192,11 @@ def _definition(name: str, type: Type, arity: int) -> Function:
 
 def _shortcut(name: str, *args: Expr) -> Expr:
     return shortcut(name, _definition(name, args[0].type, len(args)), *args)
+
+
+def unless_flushed(guard: Expr) -> Expr:
+    """For a guard that only subnormal numbers need: a back end that flushes them may take it for false."""
+    return _shortcut("unless_flushed", guard)
 
 
 def scale(x: Expr, n: Expr) -> Expr:

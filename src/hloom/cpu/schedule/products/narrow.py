@@ -84,7 +84,7 @@ def narrowed(
     elif (
         all(each.type is Type.F32 and _is_bf16(each) for each in factors)
         and shortcut_for("add_halves", target)
-        and machine.flushes_subnormals  # as the instruction always does
+        and target.flushes_subnormals  # as the instruction always does
     ):
         bits = tuple(bitcast(each, Type.U32) >> 16 for each in factors)
         product = _grouped(product, bits, 16, partial(shortcut, "add_halves", _ADD_HALVES))
