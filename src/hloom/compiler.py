@@ -8,6 +8,7 @@ import pkgutil
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
+from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -42,6 +43,7 @@ BACKENDS = {
 LOWERED = "lower"
 """The stage between lowering and the first of a back end's passes."""
 MAX_THREADED = 4096
+_resolved = cache(pkgutil.resolve_name)
 _MAX_OPTIONAL = 64
 """A program that only annotates, and means the same on one device, runs there if its mesh is any larger."""
 
@@ -112,7 +114,7 @@ def _check_call(module: Module, backend: str) -> None:
 
 def backend_named(name: str) -> Backend[Loaded]:
     _check_choice("backend", name, tuple(BACKENDS))
-    make: Callable[[], Backend[Loaded]] = pkgutil.resolve_name(BACKENDS[name])
+    make: Callable[[], Backend[Loaded]] = _resolved(BACKENDS[name])
     return make()
 
 

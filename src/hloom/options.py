@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 from dataclasses import field
-from pathlib import Path
 from typing import Literal
 
 import platformdirs
@@ -41,8 +40,8 @@ def uses_cache() -> bool:
     return text == "1"
 
 
-def cache_folder() -> Path:
-    return Path(os.environ.get("HLOOM_CACHE_DIR") or platformdirs.user_cache_dir("hloom"))
+def cache_folder() -> str:
+    return os.environ.get("HLOOM_CACHE_DIR") or platformdirs.user_cache_dir("hloom")
 
 
 @record

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import partial
+from functools import cache, cached_property, partial
 from typing import TYPE_CHECKING
 
 from hloom.backend.artifact import Artifact
@@ -26,7 +26,7 @@ class Cpu:
     stages = ("loops", "llvm", "assembly")
     runs_meshes = True
 
-    @property
+    @cached_property
     def key(self) -> str:
         return repr(self)
 
@@ -60,4 +60,7 @@ class Cpu:
 
 
 def for_host() -> Cpu:
-    return Cpu(host())
+    return _for_target(host())
+
+
+_for_target = cache(Cpu)

@@ -1,8 +1,8 @@
 """The module that XLA is given in place of a program: the same signature around one FFI call.
 
 XLA takes longer over a stub than hloom takes to load a small program. But stubs of one signature differ only
-in their tickets, so XLA's executable is kept in the disk cache with a blank in the ticket's place. One that
-is not there is compiled on another thread, while hloom compiles the program.
+in their tickets, so XLA's executable is kept in the disk cache with a blank in the ticket's place. It is
+loaded or compiled on another thread, while hloom loads or compiles the program.
 """
 
 from __future__ import annotations
@@ -99,19 +99,22 @@ def _executable(request: hooks.Compilation, stub: Any, program: Specialization, 
     text = stub.operation.get_asm().replace(ticket, _BLANK)
     key = disk.key_of(text, request.key, backend_named("cpu").key)
     if stored := disk.load(key):
-        program.load()
-        return request.deserialized(stored.replace(_BLANK.encode(), ticket.encode()), callbacks)
+        stored = stored.replace(_BLANK.encode(), ticket.encode())
+        return _while_loading(program, partial(request.deserialized, stored, callbacks))
     with contexts.lent() as context:
         own = request.with_own(stub, context)
-        work = partial(_compiled, own, callbacks, ticket, key)
         if "!stablehlo.token" in text:  # jaxlib 0.10.2 may crash if it serializes such a signature
-            work = partial(own.compiled, callbacks)
-        compiling = Job("hloom-stub", work)
-        try:
-            program.load()
-        finally:
-            compiling.wait()
-    return compiling.result()
+            return _while_loading(program, partial(own.compiled, callbacks))
+        return _while_loading(program, partial(_compiled, own, callbacks, ticket, key))
+
+
+def _while_loading(program: Specialization, make_stub: Callable[[], Any]) -> Any:
+    job = Job("hloom-stub", make_stub)
+    try:
+        program.load()
+    finally:
+        job.wait()
+    return job.result()
 
 
 def _compiled(request: hooks.Compilation, callbacks: list[Any], ticket: str, key: str) -> Any:

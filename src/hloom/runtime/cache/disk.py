@@ -77,12 +77,12 @@ def _folder() -> Iterator[int]:
     own because the one that the user names may be shared, or hold other files.
     """
     root, flags = cache_folder(), os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
-    entries = root / "entries"
+    entries = os.path.join(root, "entries")
     try:
         folder = os.open(entries, flags)
     except FileNotFoundError:
-        root.mkdir(0o700, parents=True, exist_ok=True)
-        entries.mkdir(0o700, exist_ok=True)
+        os.makedirs(root, 0o700, exist_ok=True)
+        os.makedirs(entries, 0o700, exist_ok=True)
         folder = os.open(entries, flags)
     try:
         status = os.fstat(folder)
