@@ -89,6 +89,15 @@ def test_a_fold_down_one_column_of_flags_compiles():
     agrees(lambda flags: jnp.logical_xor.reduce(flags[:, 1]), rng.random((7777, 3)) < 0.5)
 
 
+@pytest.mark.parametrize("dtype", [np.uint8, np.bool_])
+@pytest.mark.parametrize(("width", "count"), [(4, 6), (13, 21), (16, 70), (3, 5)])
+def test_short_rows_of_bytes_are_shuffled(dtype, width, count):
+    def picked(x, at, each):
+        return x[:, at], jnp.take_along_axis(x, each, 1)
+
+    agrees(picked, numbers(dtype, 31, width), ids(width, count), ids(width, 31, count))
+
+
 def test_a_choice_in_place_is_stored_whole(avx2):
     def search(x, y):
         return lax.fori_loop(0, 5, lambda i, x: jnp.where(y > i, x, y), x)

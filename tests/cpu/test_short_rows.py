@@ -196,6 +196,15 @@ def test_a_scatter_into_few_slots_is_a_fold_for_each(dtype, shape, slots):
     assert "one by one" not in schedules(agrees(scatters, x, ids(slots - 1, shape[-1]) - 1, updates))
 
 
+@pytest.mark.parametrize("dtype", [np.bool_, np.int8, np.float32])
+@pytest.mark.parametrize("width", [7, 27])
+def test_rows_are_read_in_the_pieces_that_were_stored(dtype, width):
+    def running(x, at):
+        return x.at[at].max(x[::-1]), lax.cummax(x.astype(np.int8), 0)
+
+    agrees(running, np.round(floats(40, width)).astype(dtype), ids(9, 40))
+
+
 def test_a_scatter_turns_large_updates_first():
     def scatter(x, at, updates):
         return x.at[:, at].add(updates.T)

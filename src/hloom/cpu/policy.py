@@ -53,6 +53,7 @@ def policy_for(target: Target, has_lapack: bool = True) -> Policy:
         unhoisted_repeats=3,  # loops hoist the rest
         least_framed_bytes=16 << 10,  # a smaller copy takes no longer than the border's own loops
         sharing_rows=16,  # they are summed side by side in registers
+        most_shared=64,  # packing leaves lanes idle, which costs a longer function more than a store
         least_fused_fold=32,  # fewer results cannot fill the lanes, so the fold itself must
         most_stacked=4,  # a dimension so short is unrolled, and the selects dissolve
         most_shuffled=MOST_SHUFFLED,

@@ -64,6 +64,8 @@ class Policy:
     """From this size, a value that is padded is written within its border, which takes steps of its own."""
     sharing_rows: int = 1
     """So many rows of a `dot` share each element of a large matrix, which is then computed only once."""
+    most_shared: int = 0
+    """That holds for elements that cost no more than this."""
     most_depth: int
     """The longest chain of ops in a kernel."""
     spare_depth: int

@@ -262,8 +262,9 @@ def _looked_up(emitter: ValueEmitter, node: Expr, scope: Scope) -> Value | None:
         return None
     first = memory.Place(buffer, emitter.pointer_to(buffer), emitter(start))
     if by_bytes:
-        rows = lookups.load_table(emitter.home(start).code, first, entries, lookups.BYTE_ROW)
-        return lookups.look_up_bytes(scope.code, rows, emitter(moving - moving.lo))
+        rows = lookups.load_table(emitter.home(start).code, first.of_bytes(), entries, lookups.BYTE_ROW)
+        value = lookups.look_up_bytes(scope.code, rows, emitter(moving - moving.lo))
+        return scope.code.binary("icmp ne", value, 0) if buffer.type is BOOL else value
     table = _table(first, entries, emitter.home(start), emitter.target)
     return lookups.look_up(scope.code, table, emitter(moving - moving.lo))
 

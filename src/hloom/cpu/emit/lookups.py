@@ -26,9 +26,14 @@ def most_entries(type: Type, target: Target) -> int:
 
 
 def shuffles_bytes(type: Type, entries: int, lanes: int, target: Target) -> bool:
-    """A shuffle for each row of the table pays if it fills a register."""
-    is_whole = lanes == target.vector_bytes == (32 if target.is_x86 else arm.REGISTER_BYTES)
-    return type in (Type.I8, Type.U8) and entries <= 256 and is_whole
+    """A shuffle for each row of the table pays if it fills a register, or is the only one."""
+    register = _shuffled_bytes(target.is_x86)
+    most = 256 if lanes == target.vector_bytes == register else BYTE_ROW
+    return type.bytes == 1 and entries <= most and lanes <= register and _permutes(target)
+
+
+def _shuffled_bytes(is_x86: bool) -> int:
+    return 32 if is_x86 else arm.REGISTER_BYTES
 
 
 def loads_singly(table_bytes: int, target: Target) -> bool:
@@ -41,7 +46,9 @@ def load_table(code: Code, first: memory.Place, entries: int, lanes: int) -> lis
     for at in range(0, entries, lanes):
         mask = listed((int(at + n < entries) for n in range(lanes)), "i1") if at + lanes > entries else None
         place = first._replace(start=code.binary("add", first.start, at), lanes=lanes, stride=1)
-        registers.append(memory.load(code, place, mask))
+        in_pieces = mask and first.buffer.type.bytes == 1  # bytes may have no masked loads
+        row = memory.load_first(code, place, entries - at) if in_pieces else memory.load(code, place, mask)
+        registers.append(row)
     return registers
 
 
@@ -69,13 +76,14 @@ def _permuted(code: Code, table: Sequence[Value], indices: Value) -> Value:
 
 
 def look_up_bytes(code: Code, rows: Sequence[Value], indices: Value) -> Value:
-    indices = code.resize(indices, "i8")
+    wanted, register = range(indices.lanes), range(_shuffled_bytes(_is_x86(code)))
+    indices = code.shuffle(code.resize(indices, "i8"), None, [n % len(wanted) for n in register])
     if not _is_x86(code):
-        return arm.picked_bytes(code, rows, indices)
+        return code.shuffle(arm.picked_bytes(code, rows, indices), None, wanted)
     within = code.binary("and", indices, BYTE_ROW - 1)
     twice = (code.shuffle(row, None, [*range(BYTE_ROW)] * 2) for row in rows)
     candidates = [x86.shuffled_bytes(code, row, within) for row in twice]
-    return _chosen(code, candidates, indices, BYTE_ROW)
+    return code.shuffle(_chosen(code, candidates, indices, BYTE_ROW), None, wanted)
 
 
 def _chosen(code: Code, candidates: list[Value], indices: Value, covered: int) -> Value:

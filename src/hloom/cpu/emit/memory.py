@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -141,14 +141,34 @@ def store(code: Code, place: Place, value: Value, mask: Value | None, volatile: 
         code.do(f"store {'volatile ' * volatile}{value}, {place.address(code)}, align {place.align}")
 
 
-def store_first(code: Code, place: Place, value: Value, count: int) -> None:
+def _pieces(code: Code, place: Place, count: int) -> Iterator[tuple[range, Place]]:
     """So many neighbouring lanes, in pieces that need no mask."""
     done = 0
     while done < count:
         lanes = 1 << (count - done).bit_length() - 1
-        piece = place._replace(start=code.binary("add", place.start, done), lanes=lanes)
-        store(code, piece, code.shuffle(value, None, range(done, done + lanes)), None)
+        yield (
+            range(done, done + lanes),
+            place._replace(start=code.binary("add", place.start, done), lanes=lanes),
+        )
         done += lanes
+
+
+def store_first(code: Code, place: Place, value: Value, count: int) -> None:
+    for lanes, piece in _pieces(code, place, count):
+        store(code, piece, code.shuffle(value, None, lanes), None)
+
+
+def load_first(code: Code, place: Place, count: int) -> Value:
+    """In the pieces that were stored, each of which can then come straight from its store."""
+    whole = Value("zeroinitializer", IN_MEMORY[place.buffer.type], place.lanes)
+    for lanes, piece in _pieces(code, place.of_bytes(), count):
+        part = load(code, piece, None)
+        if part.lanes == 1:
+            whole = code.op(f"insertelement {whole}, {part}, i32 {lanes[0]}", whole.element, whole.lanes)
+        else:
+            wide = code.shuffle(part, None, [n % part.lanes for n in range(whole.lanes)])
+            whole = code.shuffle(whole, wide, [n + whole.lanes * (n in lanes) for n in range(whole.lanes)])
+    return code.binary("icmp ne", whole, 0) if place.buffer.type is BOOL else whole
 
 
 def store_records(code: Code, place: Place, fields: Sequence[Value], mask: Value | int | None) -> None:

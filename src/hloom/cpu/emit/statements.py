@@ -22,6 +22,7 @@ from hloom.loops.nodes import INDEX, Buffer, Expr
 from hloom.loops.program import Homes
 from hloom.loops.statements import (
     FIRST,
+    LANE,
     LAST,
     TASK,
     Append,
@@ -95,11 +96,8 @@ class StatementEmitter(ValueEmitter):
             for statement in run:
                 match statement:
                     case Read():
-                        place = self.place(statement.buffer, statement.position, scope)
-                        value = memory.load(scope.code, place, _mask(scope, place))
-                        self.bind(
-                            statement.variable, self._as_bound(statement.variable, value, scope.code), scope
-                        )
+                        value = self._as_bound(statement.variable, self._read(statement, scope), scope.code)
+                        self.bind(statement.variable, value, scope)
                     case Compute():
                         self(statement.value)
                     case Prefetch():
@@ -128,6 +126,19 @@ class StatementEmitter(ValueEmitter):
                     case Append():
                         self._append(statement, scope)
         return scope.code
+
+    def _read(self, read: Read, scope: Scope) -> Value:
+        place = self.place(read.buffer, read.position, scope)
+        if read.position is LANE:
+            return memory.load(scope.code, place, None)
+        if (first := self._in_pieces(scope, place)) and place.stride == 1:
+            return memory.load_first(scope.code, place, first)
+        return memory.load(scope.code, place, _mask(scope, place))
+
+    def _in_pieces(self, scope: Scope, place: memory.Place) -> int | None:
+        """So many lanes go without a mask. Before AVX-512, a masked store is slow on AMD; Arm has none."""
+        is_cut = scope.lanes and _mask(scope, place) and not self.target.masks_narrow_lanes
+        return scope.lanes.active if scope.lanes and is_cut else None
 
     def _nested(self, block: Block, scope: Scope) -> Code:
         return self.block(block, scope.within(scope.code.nested()))
@@ -173,10 +184,10 @@ class StatementEmitter(ValueEmitter):
             fields = (
                 [(store.buffer, store.position + n) for n in range(width)] if width and 1 < width <= 4 else []
             )
-            # Before AVX-512 a masked store is long microcode on AMD, and Arm has none.
-            is_cut = scope.lanes and _mask(scope, place) and not self.target.masks_narrow_lanes
-            first = scope.lanes.active if scope.lanes and is_cut else None
-            if fields and all(field in left for field in fields):
+            first = self._in_pieces(scope, place)
+            if store.position is LANE:
+                memory.store(scope.code, place, self.widened(store.value, place.lanes, element), None)
+            elif fields and all(field in left for field in fields):
                 values = [self.widened(left.pop(field).value, place.lanes, element) for field in fields]
                 memory.store_records(scope.code, place, values, first or self._store_mask(scope, place))
             elif first and place.stride == 1 and not self._fills_the_end(store, place):

@@ -137,6 +137,7 @@ class Costs:
             return size
         if isinstance(op, ops.Dot) and size * instruction.shape.type.bytes > policy.cached_bytes // 4:
             sharers = size_of(instruction) * fold_length(instruction) // size
-            if sharers <= policy.sharing_rows and fold_length(instruction) > policy.sharing_rows:
+            is_light = self.element[instruction.operands[slot]] <= policy.most_shared
+            if is_light and sharers <= policy.sharing_rows < fold_length(instruction):
                 return size * share
         return count * fold_length(instruction)

@@ -26,9 +26,9 @@ def _thresholds(nodes: list[Expr], vector: Expr) -> set[int]:
     for test in nodes:
         if test.op in (prim.LT, prim.LE) and test.args[0].type is INDEX and test.free - within == {vector}:
             gap = test.args[0] - test.args[1] + (test.op is prim.LT)
-            if (sign := stride_in(gap, vector)) in (1, -1):
-                rest = gap - vector * sign
-                found |= {1 - offset if sign == 1 else offset for offset in (rest.lo, rest.hi)}
+            if step := stride_in(gap, vector):
+                rest = gap - vector * step
+                found |= {-n // step + 1 if step > 0 else -(n // step) for n in (rest.lo, rest.hi)}
     return {each for each in found if 0 < each < extent(vector)}
 
 

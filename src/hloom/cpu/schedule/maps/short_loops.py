@@ -91,10 +91,12 @@ def _runs_along_a_short_row(whole: Expr, outer: Expr) -> bool:
 def with_windows_written_out(step: Map) -> Map:
     """A small window's loops would cost more than its terms, and hide which of them lie in the padding."""
     folds = step.folds
-    if len(folds) != 1 or not (folds[0].folding.combiner.chained or len(folds[0].folding.variables) > 1):
+    if len(folds) != 1 or (length := extent_of(names := folds[0].folding.variables)) > UNROLLED_WINDOW:
         return step
-    length = extent_of(folds[0].folding.variables)
-    if length > UNROLLED_WINDOW or length * len(walk(folds[0].args)) > UNROLLED_NODES:
+    nodes = walk(folds[0].args)
+    is_padded = any(e.op is prim.LE and e.args[0].type is INDEX and names[0] in e.free for e in nodes)
+    is_window = folds[0].folding.combiner.chained or len(names) > 1 or is_padded
+    if not is_window or length * len(nodes) > UNROLLED_NODES:
         return step
     return step.rebuilt(with_folds_written_out(step.expressions, folds))
 

@@ -49,9 +49,9 @@ class Network:
     def __init__(self, rows: Rows, keys: Keys) -> None:
         self.rows, self.keys = rows, keys
         bits = keys.bits + rows.place_bits
-        self.type = Type.U32 if bits <= 32 else Type.U64
+        self.type = next((each for each in (Type.U8, Type.U16, Type.U32) if bits <= each.bits), Type.U64)
         self.words = max(1, -(-bits // self.type.bits))
-        self.lanes = rows.lanes(self.type) if rows.count > 1 else 1
+        self.lanes = rows.target.vector_bytes // self.type.bytes if rows.count > 1 else 1
         self.groups = -(-rows.count // self.lanes)
 
     @property
