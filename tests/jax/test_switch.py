@@ -35,6 +35,21 @@ def test_the_plugin_imports_nothing_unless_asked_and_install_takes_over_later(tm
     assert (done.returncode, done.stderr) == (0, "")
 
 
+def test_a_second_run_imports_no_reader_and_scipy_stays_whole(tmp_path):
+    program = """
+import sys, hloom, jax.numpy as jnp, numpy as np
+hloom.install()
+assert np.allclose(jnp.linalg.eigvalsh(np.diag(np.arange(40.0))), np.arange(40))
+print(*sorted({"hloom.formats.stablehlo.reader", "hloom.passes"} & set(sys.modules)))
+from hloom.runtime.calls.lapack.recipe import routine_address
+import scipy.linalg.cython_lapack
+assert scipy.linalg.cython_lapack.__pyx_capi__ and routine_address("sgetrf")
+"""
+    runs = [python("-c", program, HLOOM_CACHE_DIR=str(tmp_path)) for _ in range(2)]
+    assert [run.returncode for run in runs] == [0, 0], runs
+    assert [len(run.stdout.split()) for run in runs] == [2, 0]
+
+
 def test_a_library_that_sets_the_platform_does_not_undo_the_variable(tmp_path):
     code = """if True:
         import jax

@@ -15,7 +15,6 @@ import jax
 from hloom.backend.artifact import ExternalCall
 from hloom.compiler import backend_named, blaming_hloom, compile_keyed, optimized
 from hloom.errors import UnsupportedError
-from hloom.formats.stablehlo.reader import read_mlir
 from hloom.ir import Array, Module
 from hloom.jax import handler
 from hloom.jax.hooks import Compilation
@@ -54,7 +53,7 @@ class Specialization:
         tokens = len(lowering.ordered_effects)
         donated = tuple((lowering.first_argument + a, tokens + r) for a, r in options.donated)
         self._lowering, self._options = lowering, replace(options, donated=donated)
-        self._read = cache(partial(read_mlir, lowering.module))
+        self._read = cache(partial(_read, lowering.module))
         self._lock = threading.Lock()
         self._executable: Executable | None = None
         self.calls_out = False
@@ -121,6 +120,12 @@ class Specialization:
         for position, array in sorted(self._lowering.bound.items()):
             arguments.insert(position, array)
         return self.load()(*arguments)
+
+
+def _read(module: Any) -> Module:
+    from hloom.formats.stablehlo.reader import read_mlir  # which a hit in the cache does not need
+
+    return read_mlir(module)
 
 
 def _is_long(module: Module) -> bool:

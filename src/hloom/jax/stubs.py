@@ -18,7 +18,7 @@ import numpy as np
 from hloom.background import Job
 from hloom.compiler import backend_named
 from hloom.formats.jaxlib import func, ir, stablehlo
-from hloom.formats.stablehlo.reader import main_function
+from hloom.formats.stablehlo.values import main_function
 from hloom.jax import contexts, handler, hooks
 from hloom.jax.constants import copy_of
 from hloom.jax.specialization import Specialization

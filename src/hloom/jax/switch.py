@@ -16,7 +16,7 @@ from typing import Any
 import jax
 
 from hloom.errors import FallbackWarning, InvalidError, UnsupportedError
-from hloom.formats.stablehlo.reader import main_function
+from hloom.formats.stablehlo.values import main_function
 from hloom.jax import answers, calls, hooks, processes, rules, stubs, tracing
 from hloom.jax.constants import copy_of, without_large_constants
 from hloom.jax.specialization import Specialization

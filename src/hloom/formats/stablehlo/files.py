@@ -16,8 +16,8 @@ from hloom import limits
 from hloom.errors import InvalidError, UnsupportedError
 from hloom.formats import jaxlib
 from hloom.formats.jaxlib import ir, stablehlo
-from hloom.formats.stablehlo.reader import main_function, read_mlir
-from hloom.formats.stablehlo.values import Origins, type_text
+from hloom.formats.stablehlo.reader import read_mlir
+from hloom.formats.stablehlo.values import Origins, main_function, type_text
 from hloom.ir import Module
 
 _NOT_BRACKETS = re.compile(rb'"[^"\\\n]*(?:\\.[^"\\\n]*)*"|//.*|->|[<>]=')

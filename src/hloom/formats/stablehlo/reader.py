@@ -24,7 +24,7 @@ from hloom.formats.stablehlo import shardy_ops
 from hloom.formats.stablehlo.attributes import result_accuracy, unknown_attribute
 from hloom.formats.stablehlo.scope import HANDLERS, Node, Scope
 from hloom.formats.stablehlo.special import decomposed
-from hloom.formats.stablehlo.values import Origins, shape_of, type_text
+from hloom.formats.stablehlo.values import Origins, main_function, shape_of, type_text
 from hloom.ir import Computation, Instruction, Module, Op, Shape
 from hloom.ir.module import Verbatim
 from hloom.ir.sharding import UNKNOWN, Sharding
@@ -66,17 +66,6 @@ def _refine(bytecode: bytes, origins: Origins, declared: list[Shape], arguments:
         jaxlib.run_passes(module, f"stablehlo-refine-arguments{{types='{types}'}}")
         module = jaxlib.refine_shapes(module)
     return Reader(module, origins).read()
-
-
-def main_function(module: Any) -> Any:
-    """The function `main`, or else the only public one."""
-    functions = [view.operation for view in module.body.operations if view.operation.name == "func.func"]
-    named = [f for f in functions if f.attributes["sym_name"].value == "main"]
-    public = [f for f in functions if "private" not in str(f.attributes.get("sym_visibility"))]
-    found = named or public or functions
-    if len(found) != 1:
-        raise InvalidError(f"the module has no function @main, and {len(found)} others to choose from")
-    return found[0]
 
 
 class Reader:

@@ -1,4 +1,4 @@
-"""MLIR's types, constants and locations, as hloom's."""
+"""MLIR's types, constants and locations, as hloom's, and a module's main function."""
 
 from __future__ import annotations
 
@@ -19,6 +19,17 @@ UNNAMED_FILE = "-"
 _SPELLINGS = {"i1": "pred", "index": "s64", "complex<f32>": "c64", "complex<f64>": "c128"}
 _TT_XLA_NAME = re.compile(r"(?:\d+\|)?((?:\w+\[[^|]*\]\|)*)([^|]+):\d+\|([^|]*)\|(\d{1,9})\|([^|]*)")
 _QUANTIZED = re.compile(r"!quant\.\w+<([iu])(\d+)")
+
+
+def main_function(module: Any) -> Any:
+    """The function `main`, or else the only public one."""
+    functions = [view.operation for view in module.body.operations if view.operation.name == "func.func"]
+    named = [f for f in functions if f.attributes["sym_name"].value == "main"]
+    public = [f for f in functions if "private" not in str(f.attributes.get("sym_visibility"))]
+    found = named or public or functions
+    if len(found) != 1:
+        raise InvalidError(f"the module has no function @main, and {len(found)} others to choose from")
+    return found[0]
 
 
 def shape_of(type: Any) -> Shape:
