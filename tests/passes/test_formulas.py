@@ -66,6 +66,14 @@ def test_other_functions_are_inlined(mix):
     assert not formulas_of(lambda x, y: mix(x, y), *words(9))
 
 
+def test_a_combiner_inlines_what_it_calls():
+    mix = mixer()
+    assert not formulas_of(
+        lambda x, y: jax.lax.reduce(x ^ y, np.uint32(0), lambda a, b: a | (b + mix(a, b)[0] * 0), [0]),
+        *words(9),
+    )
+
+
 def test_constant_and_empty_calls_go():
     mix = mixer()
     assert not formulas_of(lambda x: (mix(np.uint32(1), np.uint32(2)), mix(x, x)), words(0)[0])

@@ -39,6 +39,8 @@ def inline_calls(module: Module, keeps_formulas: bool = False) -> Module:
 
 class _Inliner:
     def __init__(self, keeps_formulas: bool) -> None:
+        self._of_scalars = _Inliner(False) if keeps_formulas else None
+        """For combiners and the like, which other passes recognise and widen op by op."""
         self._formula_of = cache(as_formula) if keeps_formulas else lambda _: None
         self._done: dict[Computation, Computation] = {}
 
@@ -71,7 +73,7 @@ class _Inliner:
                         old, self._expand(op.called[0], operands, order, _within(old, source)), order
                     )
                     continue
-                op = op.map_called(self.inlined)
+                op = op.map_called((self if op.CONTROL else self._of_scalars or self).inlined)
             new = values[old] = old.copy(operands, op)
             new.source = _within(old, source)
             order.append(new)
