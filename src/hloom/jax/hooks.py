@@ -166,7 +166,7 @@ def intercept_parting(part: Callable[[Callable[[], None]], None]) -> None:
     """As Python exits, JAX waits for its other processes. `part` is given the function that does so."""
     from jax._src import distributed
 
-    original = distributed.shutdown
+    original: Callable[[], None] = distributed.shutdown
     distributed.shutdown = lambda: part(original) if distributed.is_initialized() else original()
 
 
