@@ -30,8 +30,8 @@ def shuffled(emitter: Emitter, node: Expr, code: Code) -> Value | None:
     if not (halves := _halves(node)):
         return None
     lanes = max(emitter(each).lanes for each in halves)
-    if both := _side_by_side(emitter, halves, lanes, code):
-        return code.convert("bitcast", both, ELEMENTS[node.type], lanes)
+    if parts := _side_by_side(emitter, halves, lanes, code):
+        return code.convert("bitcast", parts, ELEMENTS[node.type], lanes)
     if lanes == 1:
         return None
     low, high = (emitter.widened(each, lanes) for each in halves)

@@ -143,7 +143,9 @@ def _vectorised(choice: _Choice, machine: Machine) -> tuple[list[Pack], Roots, E
     for fold in estimate.folds:
         folding = fold.folding
         for own in vectors.intersection(folding.variables):
-            lanes = min(_fold_lanes(fold, extent(own), estimate.lanes), _most_lanes(step, own, machine))
+            lanes = _fold_lanes(fold, extent(own), estimate.lanes)
+            if folding.combiner.reorderable or fold.type is BOOL:
+                lanes = min(lanes, _most_lanes(step, own, machine))
             foldings[folding] = folding.in_lanes(own, lanes)
     roots = refolded(roots, foldings)
     vector = next((each for each in variables if each in vectors), None)
@@ -206,6 +208,6 @@ def schedule_map(step: Map, machine: Machine) -> list[Pack | Nest]:
                 body += loops((name,), inner, name if unit is vector else None, name, lanes, of=vector)
                 parts += [name] * (unit is vector)
             arms.append(body)
-        variables, body = variables[:at], body if test is None else [If(test, *arms)]
+        variables, body = variables[:at], body if test is None else [If(test, arms[0], arms[1])]
     nest = Nest(loops(variables, body, unit), units, int(cycles), align, description, unit)
     return [*packs, replace(nest, unit_parts=parts)]
