@@ -205,6 +205,12 @@ def test_rows_are_read_in_the_pieces_that_were_stored(dtype, width):
     agrees(running, np.round(floats(40, width)).astype(dtype), ids(9, 40))
 
 
+@pytest.mark.parametrize("shape", [(1003, 2), (3, 101, 7), (101, 5, 3)])
+def test_a_long_combiner_scans_short_lines_side_by_side(shape):
+    executable = agrees(lambda x: lax.cumlogsumexp(x, 1 + (shape[0] == 3), reverse=True), floats(*shape))
+    assert not re.search(r"in [12] lanes", schedules(executable))
+
+
 def test_a_scatter_turns_large_updates_first():
     def scatter(x, at, updates):
         return x.at[:, at].add(updates.T)

@@ -165,6 +165,11 @@ def _streaming(roots: Roots, order: Variables, vector: Expr | None, large: Calla
     return rewrite(roots, lambda old, new: prefetching(new, old.buffer, later[old]) if old in later else new)
 
 
+def _strand(store: Store) -> int:
+    """The same for stores that lie near each other, as a record's fields do, and not for a stack's layers."""
+    return round(terms_of(store.position)[1] * store.buffer.type.bytes / (8 * STREAM_AHEAD))
+
+
 def prefetch_streams(
     block: Block, large: Callable[[Buffer], bool], order: Variables = (), vector: Expr | None = None
 ) -> Block:
@@ -176,9 +181,11 @@ def prefetch_streams(
             values = _streaming(tuple(each.value for each in stores), order, vector, large)
             made += [replace(store, value=value) for store, value in zip(stores, values)]
             written = {
-                each.buffer: each.position for each in stores if large(each.buffer) and not each.bypasses
+                (each.buffer, _strand(each)): each.position
+                for each in stores
+                if large(each.buffer) and not each.bypasses
             }
-            for buffer, at in written.items():
+            for (buffer, _), at in written.items():
                 if vector in at.free and _is_stream(at, order, buffer.type.bytes):
                     made.append(Prefetch(buffer, at + STREAM_AHEAD // buffer.type.bytes))
             continue

@@ -14,6 +14,9 @@ from hloom.loops.program import Scan
 from hloom.loops.spaces import Roots, extent, power_of_two
 from hloom.loops.statements import LANE, Block, For, Nest, Read, Store
 
+LIGHT_COMBINER = 24
+"""One of more nodes repays lanes across lines that lie apart, whose elements are moved one by one."""
+
 
 def schedule_scan(step: Scan, machine: Machine) -> Nest:
     """The running totals stay in registers, several lines side by side where the scan is not innermost."""
@@ -24,9 +27,12 @@ def schedule_scan(step: Scan, machine: Machine) -> Nest:
     if vector is None and native > 1 and is_long and (step.combiner.reorderable or step.combiner.picks):
         body, schedule = _line(step, 1, native), f"{native} lanes scanned by doubling"
         return shared_loops(others, body, extent_of(step.variables), schedule, machine)
+    weight = len(walk(step.combiner.function.results))
+    if weight > LIGHT_COMBINER and others and (vector is None or 2 * extent(vector) <= native):
+        vector = max(others, key=extent)
     lanes = 1 if vector is None or native == 1 else min(4 * native, power_of_two(extent(vector)))
     unit = others[0] if others else None
-    cycles = 2 * extent_of(step.variables) // min(lanes, 8)
+    cycles = max(weight // 3, 2) * extent_of(step.variables) // min(lanes, 8)
     body = loops(others, _line(step, lanes, 1), unit, vector, lanes)
     nest = Nest(body, 1, cycles, schedule=f"a running total, in {lanes} lanes")
     return (
