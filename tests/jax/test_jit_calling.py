@@ -207,7 +207,7 @@ def test_hit_in_the_disk_cache_does_not_read_the_program(monkeypatch, tmp_path):
     monkeypatch.setenv("HLOOM_CACHE_DIR", str(tmp_path))
     like = jax.ShapeDtypeStruct(X.shape, X.dtype)
     assert_same(hloom.jit(lambda x: jax.pure_callback(np.abs, like, x) + 1)(X), abs(X) + 1)
-    monkeypatch.setattr(specialization, "read_mlir", lambda module: pytest.fail("the program was read"))
+    monkeypatch.setattr(specialization, "_read", lambda module: pytest.fail("the program was read"))
     assert_same(hloom.jit(lambda x: jax.pure_callback(np.negative, like, x) + 1)(X), 1 - X)
 
 
