@@ -1,7 +1,7 @@
 """Factorisations and solves in each of their forms, against jaxlib, the reference and their definitions."""
 
 import itertools
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 
 import jax
@@ -18,13 +18,14 @@ from hloom.compiler import build_artifact, optimized
 from hloom.cpu.backend import Cpu
 from hloom.cpu.target import host
 from hloom.options import Options
+from hloom.records import record
 from hloom.runtime.executable import Signature
 
 FORMS = {"unrolled": (10**6, False), "loops": (0, False), "lapack": (0, True)}
 F32, F64, C64, C128 = np.float32, np.float64, np.complex64, np.complex128
 
 
-@dataclass(frozen=True)
+@record
 class InOneForm(Cpu):
     most: int = 0
 
