@@ -44,6 +44,8 @@ def load(emitter: ValueEmitter, node: Expr, scope: Scope) -> Value:
     if mask and not inside and emitter.ends_in_padding(place):
         whole = memory.load(code, place, None)
         return code.select(mask, whole, whole._replace(ref="zeroinitializer"))
+    if mask and not inside and (first := _lanes_just_stored(emitter, node, place, scope)):
+        return memory.load_first(code, place, first)
     mask = code.both(mask, inside)
     if mask and place.stride >= 1 and _has_no_masks(place, emitter.target):
         return _whole_where_it_fits(code, place, mask)
@@ -59,6 +61,13 @@ def _in_some_row(emitter: ValueEmitter, node: Expr) -> Expr | None:
     if not column.free or not terms or column.hi >= pitch:
         return None
     return node.buffer[clamp(position - column, 0, size - pitch) + column]
+
+
+def _lanes_just_stored(emitter: ValueEmitter, node: Expr, place: memory.Place, scope: Scope) -> int | None:
+    """Of one short row that a loop's state picks. Its last trip is likely to have stored that, in pieces."""
+    assert scope.lanes
+    is_picked = node.free == {scope.lanes.variable} and place.start.ref.startswith("%") and place.stride == 1
+    return scope.lanes.active if is_picked and not emitter.target.masks_narrow_lanes else None
 
 
 def _has_no_masks(place: memory.Place, target: Target) -> bool:
