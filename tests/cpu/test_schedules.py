@@ -63,10 +63,10 @@ def test_scatters(name, threads):
 
 @pytest.mark.parametrize("reduce", [jax.ops.segment_sum, jax.ops.segment_min])
 def test_runs_of_equal_indices_need_no_flag(reduce):
-    at = np.repeat(ids(3, 30_000), rng.integers(1, 12, 30_000))
+    at = np.repeat(ids(19, 30_000), rng.integers(1, 12, 30_000))
     arguments = ids(100, len(at)), at
-    agrees(segments(3, reduce), *arguments, threads=3)
-    assert "shifted" in text_of(module_of(segments(3, reduce), *arguments), "loops")
+    agrees(segments(19, reduce), *arguments, threads=3)
+    assert "shifted" in text_of(module_of(segments(19, reduce), *arguments), "loops")
 
 
 @pytest.mark.parametrize("how", ["add", "set"])
