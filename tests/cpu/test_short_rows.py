@@ -231,3 +231,12 @@ def test_a_batch_of_tiny_matrices_takes_a_vector_each(height, width):
 def test_narrow_rows_that_are_summed_in_wide_lanes(dtype, width):
     with jax.enable_x64(True):
         agrees(lambda x: x.sum(1), (floats(1003, width) * 50).astype(np.int64).astype(dtype))
+
+
+@pytest.mark.parametrize("row", [1, 10**9])
+def test_few_slots_between_other_rows_or_in_a_row_that_is_out_of_range(row):
+    def scatters(x, row, at, updates):
+        between = jax.vmap(lambda x, y: x.at[at[0], at[1]].add(y), (1, 0), 1)(x, updates)
+        return between, x[0].at[row, at[0]].add(updates[0])
+
+    agrees(scatters, floats(2, 2, 2), np.int32(row), abs(ids(2, 2, 301)) % 2, floats(2, 301))

@@ -8,12 +8,23 @@ from hloom.cpu.target import Target
 from hloom.loops.build import select
 from hloom.loops.functions import Folding, extent_of, fold
 from hloom.loops.index import linear, stride_in, terms_of
+from hloom.loops.nodes import Expr
 from hloom.loops.passes.unrolling import jammed
 from hloom.loops.program import Accumulate, Map
+from hloom.loops.spaces import Variables, extent
 from hloom.loops.statements import Store
 
 LEAST_UPDATES_A_SLOT = 16
 """Fewer do not repay combining each total's lanes."""
+
+
+def _are_own(slots: range, base: Expr, kept: Variables) -> bool:
+    """Whether all slots may be stored, updated or not: no index picks them, and no other row lies between."""
+    pitches = terms_of(base)[0]
+    return pitches.keys() == set(kept) and all(
+        pitch > slots[-1] - slots[0] or 0 < pitch * extent(name) <= slots.step
+        for name, pitch in pitches.items()
+    )
 
 
 def as_folds(step: Accumulate, target: Target) -> Map | None:
@@ -33,7 +44,7 @@ def as_folds(step: Accumulate, target: Target) -> Map | None:
     most = min(target.vector_bytes // buffer.type.bytes, target.registers // 2)
     if len(slots) > most or extent_of(folded) < LEAST_UPDATES_A_SLOT * len(slots):
         return None
-    if step.variables[-1] in kept or any(stride_in(base, each) in (None, 0) for each in kept):
+    if step.variables[-1] in kept or not _are_own(slots, base, kept):
         return None
     elements = (select(change.condition & picked.eq(at), value, identity[0]) for at in slots)
     totals = jammed(tuple(fold(Folding(folded, step.combiner), identity, [each])[0] for each in elements))
