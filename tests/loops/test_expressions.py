@@ -20,7 +20,8 @@ def call(name, type, *operands):
 
 
 def work(expr):
-    return [each.op.text for each in walk([expr]) if each.op not in (prim.VAR, prim.CONST, prim.BITCAST)]
+    nodes = (each for each in walk([expr]) if each.op is not prim.SHORTCUT or each.name != "unless_flushed")
+    return [each.op.text for each in nodes if each.op not in (prim.VAR, prim.CONST, prim.BITCAST)]
 
 
 @pytest.mark.parametrize(("name", "op"), [("remainder", "rem"), ("divide", "div"), ("shift-left", "shl")])
