@@ -189,7 +189,7 @@ def test_a_computed_image_is_written_within_its_padding(edges):
 
 
 @pytest.mark.parametrize("at", [np.int32(-3), np.int32(17), np.int32(1 << 30), np.uint8(250), np.int8(100)])
-@pytest.mark.parametrize("read", [lambda x: x.max((0, 2)), lambda x: x @ jnp.arange(64.0)])
+@pytest.mark.parametrize("read", [lambda x: x.max((0, 2)), lambda x: x @ np.arange(64, dtype=np.float32)])
 def test_an_argument_that_is_updated_only_to_be_read_is_not_copied(at, read):
     def updated(x, row, at):
         zero = jnp.zeros_like(at)
@@ -198,4 +198,7 @@ def test_an_argument_that_is_updated_only_to_be_read_is_not_copied(at, read):
     rng = np.random.default_rng(0)
     x, row = (rng.standard_normal(shape, np.float32) for shape in ((3, 200, 64), (3, 1, 64)))
     cannot_count_rows = at.dtype == np.int8
-    assert bool(agrees(updated, x, row + 9, at).report.copies) == cannot_count_rows
+    executable, wanted = hloom.compile(module_of(updated, x, row, at)), x.copy()
+    wanted[:, min(max(int(at), 0), 199)] = row[:, 0] + 9  # jaxlib 0.10.2 clamps an int8 index wrongly
+    np.testing.assert_allclose(executable(x, row + 9, at)[0], read(wanted), rtol=1e-4, atol=1e-2)
+    assert bool(executable.report.copies) == cannot_count_rows
