@@ -135,3 +135,11 @@ def test_attention_never_stores_its_scores(heads, length):
 )
 def test_a_batch_that_comes_last(formula, left, right):
     agrees(lambda a, b: jnp.einsum(formula, a, b), floats(*left), floats(*right))
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.int8])
+@pytest.mark.parametrize("rows", [49, 61, 128])
+def test_tiles_of_two_heights_share_the_rows(rows, dtype):
+    a, b, c = ((floats(*s) * 30).astype(dtype) for s in ((rows, 700), (700, 592), (rows, 592)))
+    wide = np.result_type(dtype, np.int32 if dtype is np.int8 else dtype)
+    agrees(lambda a, b, c: jnp.matmul(a, b, preferred_element_type=wide) + c, a, b, c, threads=3)

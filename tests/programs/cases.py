@@ -90,7 +90,8 @@ def kernel_program(s):
     heavy = {
         indexing.write: 3, indexing.messages: 4, dense.dot: 3, dense.convolution: 1.5, dense.reduce: 2,
         dense.normalize: 1.5, dense.argmax: 0.5, dense.reduce_window: 1, dense.sort: 0.5, dense.top_k: 0.5,
-        dense.special_dot: 1.5, dense.stencil: 1.5, indexing.neighbours: 1, indexing.segments: 1.5,
+        dense.special_dot: 1.5, dense.masked_dot: 1,
+        dense.stencil: 1.5, indexing.neighbours: 1, indexing.segments: 1.5,
         dense.filter_gradient: 0.7, dense.layers: 1,
     }  # fmt: skip
     for _ in range(s.pick(1, 1, 2, 3)):

@@ -133,12 +133,16 @@ def select_and_scatter(s, x=None):
     s.offer(s.emit(ops.SelectAndScatter(window, select, add), x, source, zero, bound=25 * s.bound(source)))
 
 
-def _product(s, op, lhs, rhs, terms):
+def _dot_of(s, op, lhs, rhs, terms):
     type, most = lhs.shape.type, math.sqrt(4e6 / max(1, terms))
     wider = T.F32 if type.is_narrow_float else T.S32 if type.is_integer and type.bits < 32 else type
     lhs, rhs = s.tamed(lhs, most), s.tamed(rhs, most)
     bound = 2 * max(1, s.bound(lhs)) * max(1, s.bound(rhs)) * max(1, terms)
-    result = s.emit(op, lhs, rhs, type=s.pick(type, wider), bound=bound)
+    return s.emit(op, lhs, rhs, type=s.pick(type, wider), bound=bound)
+
+
+def _product(s, op, lhs, rhs, terms):
+    result = _dot_of(s, op, lhs, rhs, terms)
     s.offer(arithmetic.changed(s, result) if result.shape.size <= s.limit and s.chance(0.4) else result)
 
 
@@ -178,6 +182,17 @@ def special_dot(s):
     else:
         few = shaped(s, x.shape.type, (s.rng.randint(2, 9), terms))
         _product(s, ops.Dot((1,), (dim,)), few, x, terms)
+
+
+def masked_dot(s):
+    """Of which a select keeps a triangle, or some columns."""
+    side = math.isqrt(s.limit)
+    lhs = _number(s, shaped(s, s.type(), (s.rng.randint(1, side), s.rng.randint(min(30, side), side))))
+    rhs = shaped(s, lhs.shape.type, (s.rng.randint(1, side), lhs.shape.dims[1]))
+    x = _dot_of(s, ops.Dot((1,), (1,)), lhs, rhs, lhs.shape.dims[1])
+    rows, columns = (s.emit(ops.Iota(n), type=T.S32, dims=x.shape.dims) for n in range(2))
+    edge = rows if s.chance(0.5) else s.like(rows, s.rng.randint(0, side))
+    s.offer(s.apply("select", s.compare(s.pick("LE", "GT"), columns, edge), *s.shuffled([x, s.like(x, 1)])))
 
 
 def stencil(s):

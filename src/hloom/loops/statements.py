@@ -83,7 +83,7 @@ class If(Generic[S]):
     body: Sequence[S]
     otherwise: Sequence[S] = ()
     apart: bool = False
-    """In a vector loop: whether the body computes its vectors itself, so that they cost nothing otherwise."""
+    """Whether the body computes what varies in the innermost loop itself, so that skipping it saves that."""
 
 
 @record(eq=False)

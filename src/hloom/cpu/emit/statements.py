@@ -144,12 +144,13 @@ class StatementEmitter(ValueEmitter):
         return self.block(block, scope.within(scope.code.nested()))
 
     def _apart(self, block: Block, scope: Scope) -> Code:
-        if scope.lanes is None:
-            return self._nested(block, scope)
-        name, inner = scope.lanes.variable, scope.within(scope.code.nested())
-        self.bind(name, scope.known[name], inner)
+        names = [each for each in scope.known if isinstance(each, Expr) and each.op is prim.VAR]
+        inner = scope.within(scope.code.nested())
+        for name in names:
+            self.bind(name, scope.known[name], inner)
         code = self.block(block, inner)
-        self.bind(name, scope.known[name], scope)
+        for name in names:
+            self.bind(name, scope.known[name], scope)
         return code
 
     def _as_bound(self, name: Expr, value: Value, code: Code) -> Value:

@@ -23,6 +23,7 @@ from hloom.loops import prim
 from hloom.loops.functions import Folding, extent_of, rewrite, substitute, walk
 from hloom.loops.index import stride_in
 from hloom.loops.nodes import BOOL, Expr
+from hloom.loops.passes.masks import mask_of
 from hloom.loops.passes.packing import Pack, pack_loads
 from hloom.loops.passes.unrolling import shortened
 from hloom.loops.program import Map
@@ -33,6 +34,8 @@ LIGHT_NODES = 60
 """A body with fewer is cheap to copy."""
 GATHERED_SUMS = 8
 """In registers. Each pass over a part of the rows must load and clamp their indices again."""
+LEAST_SKIPPED_TERMS = 256
+"""Fewer take less time than a branch that is guessed wrongly."""
 
 
 class _Choice(NamedTuple):
@@ -163,6 +166,13 @@ def _vectorised(choice: _Choice, machine: Machine) -> tuple[list[Pack], Roots, E
     return packs, roots, vector, lanes
 
 
+def _skipping_masked_folds(step: Map, roots: Roots) -> Block:
+    terms = sum(extent_of(each.folding.variables) * len(each.initial) for each in step.folds)
+    if terms < LEAST_SKIPPED_TERMS or not (mask := mask_of(roots)):
+        return step.stores_with(roots)
+    return [If(mask.is_needed, step.stores_with(roots), step.stores_with(mask.otherwise), apart=True)]
+
+
 def describe(vector: Expr | None, lanes: int, roots: Roots) -> str:
     if vector is not None:
         return f"{lanes} lanes along a dimension of {extent(vector)}"
@@ -196,7 +206,7 @@ def schedule_map(step: Map, machine: Machine) -> list[Pack | Nest]:
         fit = (each for each, count in zip(variables, counts) if is_balanced(count, machine.threads))
         unit = next(fit, variables[counts.index(max(counts))]) if machine.shares(cycles) else variables[0]
     units, align = 1 if unit is None else extent(unit), lanes if unit is vector else 1
-    body: Block = step.stores_with(roots)
+    body = _skipping_masked_folds(step, roots) if vector is None else ()
     parts: list[Expr] = []
     if vector is not None:
         at, arms = variables.index(vector), list[Block]()

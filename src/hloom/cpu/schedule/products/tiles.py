@@ -23,6 +23,7 @@ from hloom.cpu.schedule.products.panels import (
     packs_right,
     row_by_row,
 )
+from hloom.cpu.schedule.products.tile_shapes import repays_two_heights, rows_of_tile, tile_shape
 from hloom.loops import prim
 from hloom.loops.blocking import MANY_SUMS
 from hloom.loops.build import const, minimum, prefetching
@@ -30,41 +31,15 @@ from hloom.loops.functions import Combiner, Folding, Function, extent_of, fold, 
 from hloom.loops.index import stride_in
 from hloom.loops.nodes import Buffer, Expr, counter, integer, variable
 from hloom.loops.passes.contractions import Product, is_contiguous, is_plain, with_totals
+from hloom.loops.passes.masks import anywhere, mask_of
 from hloom.loops.passes.packing import Pack, packed
 from hloom.loops.program import Map
 from hloom.loops.spaces import Roots, extent
 from hloom.loops.statements import Block, For, If, Nest, Read, Statement, Store
 
-MOST_ROWS = 8
-"""More rows of the left factor than the first cache has ways may evict each other."""
-MOST_VECTORS = 7
-PANEL_BYTES = CACHE_BYTES // 2
-
-
-def _tile_shape(
-    rows: int, columns: int, depth_bytes: int, lanes: int, registers: int, in_pairs: bool
-) -> tuple[int, int]:
-    """Rows and vectors of a tile: the fewest cycles, padding included, with a register for each sum.
-
-    `in_pairs` says that the epilogue is long, and runs faster on an even number of vectors.
-    """
-
-    def cycles(shape: tuple[int, int]) -> float:
-        height, width = shape
-        panel = width * lanes * depth_bytes
-        streaming = 2.7 * width if panel > NEAREST_CACHE_BYTES else 0
-        step = max(height * width / 2, (height + 1.5 * width) / 1.6, streaming, 4) + 0.5
-        spills = 1.3 if width > 2 and panel > PANEL_BYTES else 1
-        alone = 1.1 if in_pairs and width % 2 else 1
-        return math.ceil(rows / height) * math.ceil(columns / (width * lanes)) * step * spills * alone
-
-    shapes = [
-        (h, w)
-        for w in (4, 3, 2, 1, *range(5, MOST_VECTORS + 1))
-        for h in range(min(rows, MOST_ROWS), 0, -1)
-        if (h + 1) * w < registers and h * w <= (registers + 1) * 3 // 4
-    ]
-    return min(shapes, key=cycles)
+LEAST_SKIPPED_DEPTH = 32
+"""A shorter sum does not repay looking whether a mask discards its whole tile."""
+MOST_MASK_NODES = 32
 
 
 def schedule_product(product: Product, step: Map, machine: Machine) -> list[Pack | Nest]:
@@ -77,12 +52,15 @@ def schedule_product(product: Product, step: Map, machine: Machine) -> list[Pack
     roots = with_totals([total], product.sum, step.expressions)
     side_by_side = chains(walk(roots), {total, column}, extent_of(step.variables), machine)
     depth_bytes = extent_of(depth) * type.bytes
-    height, vectors = _tile_shape(span, extent(column), depth_bytes, lanes, registers, side_by_side > 1)
+    height, vectors = tile_shape(span, extent(column), depth_bytes, lanes, registers, side_by_side > 1)
     width = vectors * lanes
     block, tile = counter("block", extent(row) // span), counter("tile", -(-span // height))
     panel = counter("panel", -(-extent(column) // width))
     down, across, lane = counter("r", height), counter("c", width), counter("lane", lanes)
-    top = block * span + minimum(tile * height, span - height)  # the last tile overlaps the one before
+    row_cycles = extent_of(step.variables) // span * extent_of(depth) * machine.runs / lanes / 2
+    two_heights = repays_two_heights(span, height, vectors, row_cycles)
+    top, overlap = rows_of_tile(tile, span, height, two_heights)
+    top += block * span
     others = [each for each in step.variables if each is not row and each is not column]
     only_left = (*(each for each in others if each not in product.right.free), block, tile)
     only_right = (*(each for each in others if each in product.right.free - product.left.free), panel)
@@ -131,10 +109,18 @@ def schedule_product(product: Product, step: Map, machine: Machine) -> list[Pack
 
     sums = Buffer("sums", type, lanes + height * width, "local")
     lefts = [substitute([left], {down: integer(r)} if down.free else {})[0] for r in range(height)]
-    totals = _sums(product, lefts, rights)
     places = [lanes + r * width + start - panel * width + lane for r in range(height) for start in inside]
-    # An overlapping first vector reaches into the unused end of the row before.
-    keep = [Store(sums, place, each) for place, each in zip(places, totals)]
+
+    def keeping(totals: Roots) -> Block:
+        """Of the last rows. An overlapping first vector reaches into the unused end of the row before."""
+        stores = [Store(sums, place, each) for place, each in zip(places[-len(totals) :], totals)]
+        return [For(lane, integer(0), integer(lanes), stores, lanes, True)]
+
+    summing = keeping(_sums(product, lefts, rights))
+    if two_heights:
+        summing = [If(overlap.eq(0), summing, keeping(_sums(product, lefts[1:], rights)))]
+    if (is_needed := _is_needed(product, step, (top, panel * width), (height, width), lanes)) is not None:
+        summing = [If(is_needed, summing, keeping((const(0, type),) * len(places)))]
     roots = substitute(roots, {row: top + down, column: panel * width + across})
     epilogue: Block = [Read(total, sums, lanes + down * width + across), *step.stores_with(roots)]
     stop = minimum(extent(column) - panel * width, width)
@@ -142,8 +128,8 @@ def schedule_product(product: Product, step: Map, machine: Machine) -> list[Pack
     at_once = lanes * math.gcd(side_by_side, vectors, extent(column) // lanes) if whole else lanes
     epilogue = [For(across, integer(0), stop, epilogue, at_once, whole)]
     if height > 1:
-        epilogue = [For(down, block * span + tile * height - top, integer(height), epilogue)]
-    body: Block = [*hints, For(lane, integer(0), integer(lanes), keep, lanes, True), *epilogue]
+        epilogue = [For(down, overlap, integer(height), epilogue)]
+    body: Block = [*hints, *summing, *epilogue]
     if product.upper_half:
         body = [If(top < panel * width + width, body)]
 
@@ -159,6 +145,23 @@ def schedule_product(product: Product, step: Map, machine: Machine) -> list[Pack
     nest = shared_loops(outer, body, cycles, schedule, machine, len(units))
     owned = owned_by_blocks(step, row, units) if nest.units == extent_of(units) else ()
     return [*packs, replace(nest, owned=owned)]
+
+
+def _is_needed(
+    product: Product, step: Map, corner: tuple[Expr, Expr], shape: tuple[int, int], lanes: int
+) -> Expr | None:
+    """Whether a mask keeps any of a tile's sums, if there is one that is quick to look at."""
+    if extent_of(product.depth) < LEAST_SKIPPED_DEPTH or not (mask := mask_of(step.expressions)):
+        return None
+    nodes = walk([mask.is_needed])
+    loads = [each for each in nodes if each.op is prim.LOAD]
+    if len(nodes) > MOST_MASK_NODES or any(stride_in(e.args[0], product.column) not in (0, 1) for e in loads):
+        return None
+    if any(each.free.issuperset(step.variables) for each in loads):
+        return None  # a mask with an element for each sum, such as a ReLU's, seldom has empty blocks
+    down, across = counter("r", shape[0]), counter("c", shape[1])
+    place = {product.row: corner[0] + down, product.column: corner[1] + across}
+    return anywhere(substitute([mask.is_needed], place)[0], (down, across), lanes)
 
 
 def _sums(product: Product, lefts: Sequence[Expr], rights: Sequence[Expr]) -> Roots:
