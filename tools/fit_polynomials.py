@@ -109,6 +109,14 @@ FITS = [
         lambda x: x**2 / mp.log1p(x),
     ),
     Fit(
+        "FAITHFUL_LOG",
+        "log(1 + x) = x + x**2 P(x), with digits to spare",
+        (-0.2929, 0.4143),
+        {"F32": 10},
+        lambda x: (mp.log1p(x) - x) / x**2,
+        lambda x: x**2 / mp.log1p(x),
+    ),
+    Fit(
         "LOG_OF_FRACTION",
         "log(1 + x) = x + x**2 P(x), from 0 to 1",
         (0, 1),

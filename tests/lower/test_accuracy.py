@@ -186,3 +186,24 @@ def test_log1p_of_a_fraction_is_one_polynomial(inner, dtype):
     fraction, logarithm = hloom.compile(module)(x)
     assert_within(3, logarithm, exact("log-plus-one", [fraction]), [fraction])
     assert "copysign" not in hloom.explain(module).stage("loops")
+
+
+@pytest.mark.parametrize("name", ["log", "log-plus-one"])
+def test_the_best_logarithms_need_no_wider_type(name):
+    (x,) = samples(name, np.float32, 20_000)
+    module = program([x], [("f32", f"{name}(a), result_accuracy={{mode=highest}}")])
+    assert_within(1, hloom.compile(module)(x)[0], exact(name, [x]), [x])
+    assert "f64" not in hloom.explain(module).stage("loops")
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+@pytest.mark.parametrize("name", ["acos", "acosh", "asin", "asinh", "atanh", "cosh", "sinh"])
+def test_chlo_functions_are_as_accurate_as_those_of_hlo(name, dtype):
+    (x,) = samples(name, dtype, 2000)
+    type = f"tensor<{len(x)}xf{8 * x.itemsize}>"
+    module = hloom.parse(f"""
+        func.func @main(%x: {type}) -> {type} {{
+          %y = chlo.{name} %x : {type} -> {type}
+          return %y : {type}
+        }}""")
+    assert_within(3, hloom.compile(module)(x)[0], exact(name, [x]), [x])

@@ -15,7 +15,7 @@ from hloom.passes.rewriter import Graph, rewrite
 
 
 def _is(value: Instruction, function: str) -> bool:
-    return isinstance(value.op, ops.Elementwise) and value.op.function == function
+    return value.op == ops.Elementwise(function)
 
 
 def _is_fraction(value: Instruction) -> bool:

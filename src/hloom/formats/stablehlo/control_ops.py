@@ -11,7 +11,7 @@ from hloom import ops
 from hloom.errors import InvalidError
 from hloom.formats.jaxlib import ir, sdy, stablehlo
 from hloom.formats.stablehlo.scope import Node, Scope, reads
-from hloom.formats.stablehlo.special import BY_JAX
+from hloom.formats.stablehlo.special import BY_JAX, is_native
 from hloom.formats.stablehlo.tensor_ops import promoted
 from hloom.formats.stablehlo.values import one_or_tuple
 from hloom.ir import Computation, Dims, ElementType, Instruction, Layout, Shape
@@ -47,7 +47,8 @@ def _composite(node: Node) -> Instruction | list[Instruction]:
     name = node.get("name")
     if name == "chlo.top_k":
         return _top_k(node, "composite_attributes")
-    if name in BY_JAX and node.shapes == [x.shape for x in node.operands]:
+    is_unary = len(node.shapes) == 1 and node.shapes == [x.shape for x in node.operands]
+    if is_unary and (name in BY_JAX or is_native(name, node.shapes)):
         return node.reader.decompose(node, name)
     return node.emit(ops.Call(node.reader.function(node.get("decomposition"))))
 

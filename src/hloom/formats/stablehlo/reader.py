@@ -23,7 +23,7 @@ from hloom.formats.jaxlib import ir
 from hloom.formats.stablehlo import shardy_ops
 from hloom.formats.stablehlo.attributes import result_accuracy, unknown_attribute
 from hloom.formats.stablehlo.scope import HANDLERS, Node, Scope
-from hloom.formats.stablehlo.special import decomposed
+from hloom.formats.stablehlo.special import decomposed, is_native
 from hloom.formats.stablehlo.values import Origins, main_function, shape_of, type_text
 from hloom.ir import Computation, Instruction, Module, Op, Shape
 from hloom.ir.module import Verbatim
@@ -199,15 +199,15 @@ class Reader:
         return self.stand_in(node, " on dynamic shapes")
 
     def decompose(self, node: Node, name: str | None = None) -> Instruction | list[Instruction]:
-        """Reads a CHLO op as its decomposition, made in a module of its own.
+        """Reads a CHLO op as HLO's own, or else as its decomposition, made in a module of its own.
 
         `name` is the op that a custom call stands for.
         """
-        op = node.op
-        if accuracy := result_accuracy(node):  # a decomposition promises none
-            return node.emit(ops.Elementwise((name or node.name).partition(".")[2], accuracy))
+        op, function, accuracy = node.op, name or node.name, result_accuracy(node)
+        if accuracy or is_native(function, node.shapes):  # a decomposition promises no accuracy
+            return node.emit(ops.Elementwise(function.partition(".")[2], accuracy))
         settings = () if name else tuple(node.attributes[index].attr for index in range(len(node.attributes)))
-        key = (name or node.name, tuple(x.type for x in [*op.operands, *op.results]), settings)
+        key = (function, tuple(x.type for x in [*op.operands, *op.results]), settings)
         computation = self._decompositions.get(key)
         if computation is None or len(op.regions):
             computation = self._decompositions[key] = read_mlir(decomposed(op, name)).entry

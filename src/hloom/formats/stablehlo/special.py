@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -13,9 +14,15 @@ from hloom.ir import ElementType, Shape
 
 BY_JAX = frozenset(f"chlo.{name}" for name in ("lgamma", "digamma", "erfc", "erf_inv", "bessel_i1e"))
 """JAX may have better formulas for these than jaxlib's decompositions."""
+_NATIVE = frozenset(f"chlo.{name}" for name in ("acos", "acosh", "asin", "asinh", "atanh", "cosh", "sinh"))
 _CANCELLING = ("chlo.lgamma", "chlo.digamma")
 """Their decompositions lose most digits near a zero, so narrower types are computed in `f64`."""
 _JAX_TYPES = (ElementType.BF16, ElementType.F16, ElementType.F32, ElementType.F64)
+
+
+def is_native(name: str, results: Sequence[Shape]) -> bool:
+    """Whether HLO's op of that name is shorter than the decomposition, and at least as accurate."""
+    return name in _NATIVE and results[0].type in _JAX_TYPES
 
 
 def decomposed(op: Any, name: str | None) -> Any:

@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, Protocol, TypeVar
 
 from hloom import ops
+from hloom.analysis.signs import is_never_positive
 from hloom.errors import UnsupportedError
 from hloom.ir import Dims, ElementType, Instruction, Op
 from hloom.loops.build import between, bitcast, cast, select
@@ -92,11 +93,17 @@ def reduce_over(
     return combiner.of(initial, [element(index) for index in every_index(dims)])
 
 
+_EXPONENTIAL = ops.Elementwise("exponential")
+
+
 @lowers(ops.Elementwise, ops.Compare, ops.Convert, ops.ReducePrecision)
 def _elementwise(op: Op, instruction: Instruction, index: Index, read: Reader) -> Expr:
     operands = instruction.operands
     values = [read(operand, index if operand.shape.dims else ()) for operand in operands]
-    return scalar.apply(op, [operand.shape.type for operand in operands], instruction.shape.type, values)
+    type = instruction.shape.type
+    if op == _EXPONENTIAL and type.kind == "float" and is_never_positive(operands[0]):
+        return scalar.exp_of_negative(values[0], type)
+    return scalar.apply(op, [operand.shape.type for operand in operands], type, values)
 
 
 _UNSIGNED = {8: Type.U8, 16: Type.U16, 32: Type.U32, 64: Type.U64, 128: Type.U128}

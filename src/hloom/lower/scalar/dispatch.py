@@ -12,7 +12,7 @@ from hloom.loops import build, prim
 from hloom.loops.complexes import Complex, pack, unpack
 from hloom.loops.functions import walk
 from hloom.loops.nodes import Expr, Type, variable
-from hloom.lower.scalar import complexes, conversions, integers, reals
+from hloom.lower.scalar import complexes, conversions, exponentials, integers, logarithms, reals
 from hloom.lower.scalar.conversions import decode, encode
 from hloom.lower.storage import storage_type
 from hloom.ops.elementwise import FUNCTIONS
@@ -26,6 +26,8 @@ def apply(
 ) -> Expr:
     """One element of the op's result, from one of each operand. All are in their storage types."""
     type = operand_types[-1]
+    if isinstance(op, ops.Elementwise) and op.result_accuracy:
+        return logarithms.FAITHFUL[op.function](*operands)
     if isinstance(op, ops.Elementwise):
         return _function(op.function, type, operands)
     if isinstance(op, ops.Compare):
@@ -36,6 +38,11 @@ def apply(
         return conversions.reinterpret(operands[0], type, result_type)
     assert isinstance(op, ops.ReducePrecision)
     return conversions.reduce_precision(operands[0], type, op.exponent_bits, op.mantissa_bits)
+
+
+def exp_of_negative(x: Expr, type: ElementType) -> Expr:
+    """As `apply` gives it, but shorter, for a float that is never positive."""
+    return encode(exponentials.exp_of_negative(decode(x, type)), type)
 
 
 def _compare(op: ops.Compare, type: ElementType, a: Expr, b: Expr) -> Expr:

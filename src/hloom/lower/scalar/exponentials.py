@@ -5,7 +5,7 @@ from __future__ import annotations
 from fractions import Fraction
 
 from hloom.loops import build, prim
-from hloom.loops.build import fma, select
+from hloom.loops.build import bitcast, fma, select
 from hloom.loops.nodes import Expr, Type
 from hloom.lower.scalar import coefficients
 from hloom.lower.scalar.floats import (
@@ -14,6 +14,7 @@ from hloom.lower.scalar.floats import (
     Pair,
     at_least,
     at_most,
+    bits_of,
     copysign,
     horner,
     odd_series,
@@ -28,23 +29,44 @@ SATURATED = {Type.F32: 120.0, Type.F64: 800.0}
 """Beyond this, either way, the exponential is zero or infinite even when halved."""
 
 
+_LIFT = {Type.F32: 65, Type.F64: 513}
+"""2**(n + this) is normal for every n of a negative exponent. Odd like the bias, so that ties round alike."""
+
+
 def _reduce(x: Expr, step: Fraction = LN2) -> Pair:
     """(n, r) such that x = n * step + r, with n whole and r as small as can be."""
     rounder = FORMATS[x.type].rounder
     n = fma(x, float(1 / step), rounder) - rounder
+    return n, _remainder(x, n, step)
+
+
+def _remainder(x: Expr, n: Expr, step: Fraction = LN2) -> Expr:
     high, low = pieces(-step, x.type, 2)
-    return n, fma(n, low, fma(n, high, x))
+    return fma(n, low, fma(n, high, x))
 
 
-def _exp_near_zero(r: Expr) -> Expr:
-    return fma(fma(polynomial(r, coefficients.EXP[r.type]), r, 1), r, 1)
+def _exp_near_zero(r: Expr, factor: float = 1) -> Expr:
+    """Times a power of two."""
+    return fma(fma(polynomial(r, [each * factor for each in coefficients.EXP[r.type]]), r, factor), r, factor)
+
+
+def _unless_vanishing(x: Expr, factor: Expr) -> Expr:
+    """A masked softmax is full of -inf, and a product that underflows takes a hundred cycles."""
+    return select(unless_flushed(x < -SATURATED[x.type]), 0, factor)
 
 
 def _exp_of_bounded(x: Expr, tail: Expr | None = None) -> Expr:
     n, r = _reduce(at_least(x, -SATURATED[x.type]))
-    # A masked softmax is full of -inf, and a product that underflows takes a hundred cycles.
-    vanishes = unless_flushed(x < -SATURATED[x.type])
-    return scale(select(vanishes, 0, _exp_near_zero(r if tail is None else r + tail)), n)
+    return scale(_unless_vanishing(x, _exp_near_zero(r if tail is None else r + tail)), n)
+
+
+def exp_of_negative(x: Expr) -> Expr:
+    """The bits of `exp`, for x of at most zero. Nothing overflows there, so one product scales the result."""
+    format, lift, bounded = FORMATS[x.type], _LIFT[x.type], at_least(x, -SATURATED[x.type])
+    rounder = format.rounder + format.bias + lift
+    biased = fma(bounded, float(1 / LN2), rounder)
+    near = _exp_near_zero(_remainder(bounded, biased - rounder), 2.0**-lift)
+    return _unless_vanishing(x, near) * bitcast(bits_of(biased) << format.mantissa, x.type)
 
 
 def exp(x: Expr) -> Expr:
@@ -75,7 +97,7 @@ def expm1(x: Expr) -> Expr:
 
 
 def logistic(x: Expr) -> Expr:
-    small = _exp_of_bounded(-abs(x))
+    small = exp_of_negative(-abs(x))
     return select(x < 0, small, 1) / (small + 1)
 
 

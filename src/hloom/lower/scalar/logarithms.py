@@ -15,6 +15,7 @@ from hloom.lower.scalar.floats import (
     Pair,
     copysign,
     exact_product,
+    exact_sum,
     horner,
     is_finite,
     ordered_sum,
@@ -68,6 +69,25 @@ def _log1p(x: Expr, doubled: Expr | None = None) -> Expr:
 
 def log1p(x: Expr) -> Expr:
     return copysign(_log1p(x), x)
+
+
+def _faithful_log(x: Expr, extra: Expr | None = None) -> Expr:
+    """The two large terms are summed exactly, so that only the last addition rounds much."""
+    mantissa, exponent = split(x)
+    f, (high, low) = mantissa - 1, pieces(LN2, x.type, 2)
+    whole = fma(exponent, high, f)
+    rest = fma(exponent, low, fma(exponent, high, -whole) + f)
+    rest = fma(f * f, horner(f, coefficients.FAITHFUL_LOG[x.type]), rest if extra is None else rest + extra)
+    return select(is_finite(whole), whole + rest, whole)
+
+
+def _faithful_log1p(x: Expr) -> Expr:
+    total, lost = exact_sum(x, const(1, x.type))
+    return copysign(_faithful_log(total, lost / total), x)
+
+
+FAITHFUL = {"log": _faithful_log, "log-plus-one": _faithful_log1p}
+"""Of an `f32`, within 1 ULP."""
 
 
 def asinh(x: Expr) -> Expr:

@@ -11,6 +11,8 @@ from hloom.passes.rewriter import Graph
 
 _ULPS = {"sqrt": 0.5, "cbrt": 1.0, "exponential": 1.0}
 """The real functions that are promised to be better than `_USUAL_ULPS`; see docs/accuracy.md."""
+_FAITHFUL = "log", "log-plus-one"
+"""For these, lowering has a second form on `f32`, which is within 1 ULP. Their ops keep what they ask for."""
 _USUAL_ULPS = 3.0
 _C128_ULPS = 512.0
 _ROUNDED_ULPS = 0.501
@@ -34,6 +36,8 @@ def function_accuracy(graph: Graph, op: ops.Elementwise, node: Instruction) -> I
     least = own if type is wide else min(own, _ROUNDED_ULPS)
     if allowed < least and not asked.highest:
         raise asked.refusal(node, least)
+    if 1 <= allowed < own and type is ElementType.F32 and op.function in _FAITHFUL:
+        return None
     operands = (graph.convert(x, wide if allowed < own else type) for x in node.operands)
     return graph.convert(graph.apply(op.function, *operands), type)
 
