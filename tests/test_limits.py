@@ -147,3 +147,17 @@ def test_a_chain_of_100_000_instructions():
     module = verified(f"v0 = s32[] parameter(0)\n{steps}")
     assert str(module).count("add(") == 100_000
     assert hloom.compile(module, backend="reference")(np.int32(3)) == (300_003,)
+
+
+def test_a_long_chain_compiles_for_a_caller_near_the_end_of_the_stack():
+    steps = "\n".join(f"x{n + 1} = f32[99] sqrt(x{n})" for n in range(300))
+    module, limit = hloom.parse(f"x0 = f32[99] parameter(0)\n{steps}"), sys.getrecursionlimit()
+
+    def descend(frames):
+        return descend(frames - 1) if frames else hloom.compile(module)(np.full(99, 7, np.float32))
+
+    sys.setrecursionlimit(1000)
+    try:
+        np.testing.assert_array_equal(descend(700)[0], 1)
+    finally:
+        sys.setrecursionlimit(limit)

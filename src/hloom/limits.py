@@ -7,6 +7,7 @@ import math
 import os
 import sys
 import threading
+import traceback
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
@@ -38,11 +39,17 @@ class Depth(Limit):
         if found <= _SHALLOW:
             return
         frames = found * _FRAMES_A_LEVEL
-        sys.setrecursionlimit(max(sys.getrecursionlimit(), 1000 + frames))
+        allow_frames(1000 + frames)
         if sys.version_info >= (3, 12):  # calls through C have an allowance of their own, for each thread
             for _ in range(getattr(_granted, "calls", 0), frames):
                 ctypes.pythonapi.Py_LeaveRecursiveCall()
             _granted.calls = max(getattr(_granted, "calls", 0), frames)
+
+
+def allow_frames(frames: int) -> None:
+    """So many more than the stack holds now, however deep the caller is."""
+    depth = sum(1 for _ in traceback.walk_stack(sys._getframe()))
+    sys.setrecursionlimit(max(sys.getrecursionlimit(), depth + frames))
 
 
 FILE_BYTES = Limit("the file size in bytes", 1 << 31)

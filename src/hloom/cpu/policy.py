@@ -37,7 +37,7 @@ def policy_for(target: Target, has_lapack: bool = True) -> Policy:
         # LLVM's time grows faster than a block or a kernel does.
         most_scalar_code=30_000,
         block_elements=400,
-        most_depth=64,
+        most_depth=128,
         spare_depth=8,
         most_weight=1500,
         most_uses=12,

@@ -13,7 +13,7 @@ from dataclasses import replace
 from functools import cache
 from typing import Literal
 
-from hloom import ops
+from hloom import limits, ops
 from hloom.analysis import counters
 from hloom.analysis.tapes import unread_tapes
 from hloom.errors import UnsupportedError
@@ -40,8 +40,11 @@ from hloom.lower.values import Combiners, Stored, Values, constant_buffer, new_b
 from hloom.options import Options
 from hloom.passes.expand.linalg.expansion import expand_linear_algebra
 
+_FRAMES_AN_OP = 7
+
 
 def lower(module: Module, options: Options, policy: Policy) -> Program:
+    limits.allow_frames(_FRAMES_AN_OP * policy.most_depth)  # fusion is a call
     if policy.has_fma:
         module = shorten_logarithms(fuse_multiply_adds(module, options), options)
     module = expand_linear_algebra(module, options, policy.linear_algebra, policy.has_fma)

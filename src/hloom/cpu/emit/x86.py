@@ -15,6 +15,7 @@ from hloom.loops.nodes import Expr, Type
 from hloom.loops.prim import Prim
 
 _NAN = "0x7FF8000000000000"
+_STEPS_BEFORE_LABEL = 3
 _CURRENT_ROUNDING = "i32 4"
 _ONE_TO_TWO_OR_NAN = "i32 12"
 """Asks `getmant` for a mantissa from 1 to 2, and NaN of a negative number."""
@@ -195,6 +196,19 @@ def _leading_zeros(code: Code, node: Expr, args: Sequence[Value]) -> Value:
     return code.binary("sub", filled(1023 + 63, "i64", value.lanes), code.binary("lshr", larger, 52))
 
 
+def _fma_in_step(code: Code, node: Expr, args: Sequence[Value]) -> Value:
+    """Keeps the registers of a wide polynomial side by side, with a label that no instruction may cross.
+
+    Its constants outnumber sixteen registers, so LLVM would finish one chain before it began the next.
+    """
+    value, steps = SPELLINGS[node.op](code, node, args), 0
+    while node.op is prim.FMA and node.args[2].op is prim.CONST:
+        node, steps = node.args[0], steps + 1
+    if steps == _STEPS_BEFORE_LABEL and value.lanes * value.bits > 256:
+        code.do("call void @llvm.codeview.annotation(metadata !{})")
+    return value
+
+
 def spellings_for(target: Target) -> dict[Prim, Spelling]:
     if not target.is_x86:
         return {}
@@ -202,7 +216,7 @@ def spellings_for(target: Target) -> dict[Prim, Spelling]:
     return (
         spellings
         if "avx512dq" in target.features
-        else spellings | {prim.CAST: _cast, prim.CLZ: _leading_zeros}
+        else spellings | {prim.CAST: _cast, prim.CLZ: _leading_zeros, prim.FMA: _fma_in_step}
     )
 
 

@@ -25,5 +25,5 @@ def chains(nodes: Sequence[Expr], varying: Set[Expr], elements: int, machine: Ma
     steps, elements = max(depth.values()), elements * machine.runs
     # The indices of gathers fill the registers sooner.
     gathers = any(e.op is prim.LOAD and any(stride_in(e.args[0], v) is None for v in varying) for e in nodes)
-    levels = WORTH_DOUBLING[gathers or len(nodes) > MOST_NODES_DOUBLED_TWICE :]
-    return 1 << sum(steps >= long and elements >= many for long, many in levels)
+    count = 1 << sum(steps >= long and elements >= many for long, many in WORTH_DOUBLING[gathers:])
+    return min(count, 2) if len(nodes) > MOST_NODES_DOUBLED_TWICE else count

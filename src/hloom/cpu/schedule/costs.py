@@ -91,8 +91,9 @@ def native_lanes(nodes: Sequence[Expr], target: Target) -> int:
     widest = max((n.type.bytes for n in nodes if n.free and n.type not in (INDEX, BOOL)), default=1)
     if widest > 8 and not any(n.type is Type.U128 and n.op in (prim.MUL, prim.ADD) for n in nodes):
         widest = 8  # complex numbers, whose parts have a register each
-    elif widest == 8 and {n.type for n in nodes if n.free} & {Type.F32, Type.F64, Type.I64} == {Type.F32}:
-        widest = 4
+    elif widest == 8:  # where most of the work is in `f32`, the rest takes two registers
+        counts = Counter(n.type for n in nodes if n.free)
+        widest = 4 if counts[Type.F32] > counts[Type.F64] + counts[Type.I64] else 8
     return 1 if widest > 8 else min(target.vector_bytes // widest, 32)
 
 
