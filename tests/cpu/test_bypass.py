@@ -46,8 +46,8 @@ def test_a_result_that_is_read_again_stays_in_the_cache(small_caches):
 
 @pytest.mark.parametrize("threads", [1, 2, 3])
 def test_readers_in_the_same_stage_get_a_copy(small_caches, threads):
-    assert bypassed(attend, *caches(6, 512)) == 2
-    assert agrees(attend, *caches(6, 512), threads=threads).temporary_bytes < 6 * 512 * 64 * 4
+    assert bypassed(attend, *caches(12, 512)) == 2
+    assert agrees(attend, *caches(12, 512), threads=threads).temporary_bytes < 12 * 512 * 64 * 4
 
 
 @pytest.mark.parametrize("dtype", [np.bool_, np.int8, np.float16, np.float32, np.complex64])

@@ -179,7 +179,7 @@ def test_a_computed_image_is_written_within_its_padding(edges):
     def twice(x, w):
         y = jnp.abs(lax.conv(x, w, (1, 1), "VALID"))
         padded = jnp.pad(y, ((0, 0), (0, 0), *edges), constant_values=x[0, 0, 0, 0])
-        return lax.conv(padded, w, (1, 1), "VALID"), y.sum(1)
+        return lax.conv(padded, w[:6], (1, 1), "VALID"), y.sum(1)
 
     rng = np.random.default_rng(0)
     x, w = (rng.standard_normal(shape, np.float32) for shape in ((2, 8, 40, 40), (8, 8, 3, 3)))
