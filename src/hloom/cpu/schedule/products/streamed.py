@@ -15,8 +15,8 @@ from hloom.cpu.schedule.nests import is_balanced, loops, shared_loops
 from hloom.cpu.schedule.products.bit_fields import with_fields_as_floats
 from hloom.loops import prim
 from hloom.loops.blocking import MANY_SUMS
-from hloom.loops.build import minimum
-from hloom.loops.functions import Folding, extent_of, fold, substitute, walk, written_out
+from hloom.loops.build import minimum, prefetching
+from hloom.loops.functions import Folding, extent_of, fold, rewrite, substitute, walk, written_out
 from hloom.loops.index import stride_in
 from hloom.loops.nodes import Buffer, Expr, counter, integer, variable
 from hloom.loops.passes.contractions import sums_products, with_totals
@@ -39,6 +39,9 @@ BAND = 8
 """Rows of the matrix in one sweep. More than the first cache has ways may evict each other."""
 LEAST_RUN = 2048
 """In bytes. Memory delivers shorter pieces of rows slowly, so threads rather share the bands."""
+BYTES_AHEAD = 512
+LEAST_HINTED_BYTES = 16
+"""A loop that takes fewer from each strand is bound by arithmetic, and would repeat each hint too often."""
 SUMS_BYTES = 128 << 10
 """Long runs of the matrix matter more than that the sums stay in the nearest cache."""
 
@@ -128,7 +131,7 @@ def _bands(depth: Variables) -> list[_Bands]:
     """The whole bands, and a shorter one if any is left over.
 
     The rows of a band lie far apart, and each is followed by its neighbour in the next band. The processor
-    then sees a few long strands, which it prefetches better than any hint can.
+    then sees a few long strands.
     """
     at = max((n for n in range(len(depth)) if extent_of(depth[n:]) >= BAND), default=0)
     cut, height = depth[at], min(-(-BAND // extent_of(depth[at + 1 :])), extent(depth[at]))
@@ -151,6 +154,18 @@ def _sweep(totals: Roots, positions: Roots, at_once: int, sums: Buffer) -> Block
     return block
 
 
+def _fetching_ahead(terms: Roots, stream: Stream) -> Roots:
+    """The work on one line of each strand fills the processor's window, so it asks for the next too late."""
+    matrices = {each.buffer for each in stream.loads if each.free.issuperset(stream.sum.folding.variables)}
+
+    def hinted(old: Expr, new: Expr) -> Expr:
+        if new.op is not prim.LOAD or new.buffer not in matrices:
+            return new
+        return prefetching(new, new.buffer, new.args[0] + BYTES_AHEAD // new.type.bytes)
+
+    return rewrite(terms, hinted)
+
+
 def _panel_width(stream: Stream, machine: Machine) -> int:
     least, most, matrices = _panels(stream), _most_panels(stream), _matrices(stream)
     count = next((n for n in range(least, most) if is_balanced(n * matrices, machine.threads)), most)
@@ -167,9 +182,12 @@ def schedule_stream(step: Map, machine: Machine) -> list[Nest] | None:
     room, lanes = machine.target.registers * 3 // 4, native_lanes(walk([whole]), machine.target)
     count = len(whole.initial)
     at_once = count if count > 1 else -(-extent(row) // -(-2 * extent(row) // room))
-    # Where registers are too few for several vectors of each row's sums, they hold a band of the matrix.
-    holds_band = count == 1 and whole.type.is_float and 4 * extent(row) >= room
-    vectors = 1 if holds_band else next((n for n in (4, 2) if n * at_once <= room), 1)
+    # Registers hold a band of a real matrix. Each strand then has a load of its own, whose stride is seen.
+    if count == 1:
+        vectors = 2 if extent(row) == 1 else 1
+    else:
+        vectors = next((n for n in (4, 2) if n * at_once <= room), 1)
+    is_busy = extent(row) * count > 1 or stream.element_bytes < whole.type.bytes
     panel, across = counter("panel", -(-extent(column) // width)), counter("c", min(width, extent(column)))
     places[column] = panel * width + across
     pitch = width + CACHE_LINE // whole.type.bytes  # the rows then lie in different sets of the cache
@@ -184,7 +202,9 @@ def schedule_stream(step: Map, machine: Machine) -> list[Nest] | None:
     body = [*along((row,), [Store(sums, *each) for each in zip(positions, whole.initial)], lanes)]
     for around, within, values, is_rest in _bands(whole.folding.variables):
         terms = substitute(whole.elements, places | values)
-        summed = written_out if holds_band and not is_rest else fold
+        if is_busy and vectors * lanes * stream.element_bytes >= LEAST_HINTED_BYTES:
+            terms = _fetching_ahead(terms, stream)
+        summed = written_out if count == 1 and not is_rest else fold
         totals = summed(Folding(within, combiner), combiner.identity or (), terms)
         sweep = _sweep(unroll(totals, row), unroll(positions, row), at_once, sums)
         body += along(around, sweep, vectors * lanes)
