@@ -53,6 +53,12 @@ def halves(q, axis):
     return jnp.concatenate([q & 15, q >> 4], axis).astype(jnp.float32)
 
 
+def decoded(q, axis):
+    return jnp.asarray(np.tan(np.linspace(-1, 1.2, 16, dtype=np.float32)))[
+        jnp.concatenate([q & 15, q >> 4], axis)
+    ]
+
+
 K, N = 512, 260
 QUANTISED = {
     "bytes": (lambda q, s: q * s, np.int8, (K, N), (N,)),
@@ -73,6 +79,20 @@ QUANTISED = {
         (N, K // 2, 1),
         (N, 1),
     ),
+    "halves with signs": (
+        lambda q, s: (jnp.concatenate([q << 4 >> 4, q >> 4], 1) * s).T,
+        np.int8,
+        (N, K // 2),
+        (N, 1),
+    ),
+    "fields across the halves": (
+        lambda q, s: (jnp.concatenate([q >> 2 & 15, q & 31], 1) * s).T,
+        np.uint8,
+        (N, K // 2),
+        (N, 1),
+    ),
+    "codes": (lambda q, s: (decoded(q, 1) * s).reshape(K, N), np.uint8, (16, 16, N), (16, 1, N)),
+    "codes by rows": (lambda q, s: (decoded(q, 1) * s).T, np.uint8, (N, K // 2), (N, 1)),
     "eighths of words": (
         lambda q, s: (q >> jnp.arange(0, 32, 4)[:, None] & 15).reshape(K, N) * s,
         np.int32,
@@ -88,6 +108,13 @@ def test_weights_are_dequantised_in_registers(name, rows):
     weights, dtype, packed, scales = QUANTISED[name]
     arguments = floats(rows, K), integers(dtype, *packed), floats(*scales)
     assert agrees(lambda x, q, s: x @ weights(q, s), *arguments).temporary_bytes < 32_000
+
+
+@pytest.mark.parametrize("name", QUANTISED)
+def test_each_weight_has_the_value_that_the_program_gives_it(name):
+    weights, dtype, packed, scales = QUANTISED[name]
+    picks = np.eye(K, dtype=np.float32)[[0, 17, K - 1]]
+    agrees(lambda x, q, s: x @ weights(q, s), picks, integers(dtype, *packed), floats(*scales), tolerance=0)
 
 
 @pytest.mark.parametrize("rows", [1, 3])

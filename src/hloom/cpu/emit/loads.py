@@ -275,7 +275,16 @@ def _looked_up(emitter: ValueEmitter, node: Expr, scope: Scope) -> Value | None:
         value = lookups.look_up_bytes(scope.code, rows, emitter(moving - moving.lo))
         return scope.code.binary("icmp ne", value, 0) if buffer.type is BOOL else value
     table = _table(first, entries, emitter.home(start), emitter.target)
-    return lookups.look_up(scope.code, table, emitter(moving - moving.lo))
+    index = moving - moving.lo
+    if emitter.target.is_x86 and entries == table[0].lanes:  # a permutation looks at no higher bits
+        index = _unmasked(index, entries - 1)
+    return lookups.look_up(scope.code, table, emitter(index))
+
+
+def _unmasked(index: Expr, mask: int) -> Expr:
+    field = index.args[0] if index.op is prim.CAST else index
+    is_masked = field.op is prim.AND and field.args[1].op is prim.CONST and field.args[1].number == mask
+    return field.args[0] if is_masked else index
 
 
 def _table(first: memory.Place, entries: int, home: Scope, target: Target) -> list[Value]:

@@ -224,6 +224,9 @@ def permuted(code: Code, words: Sequence[Value], indices: Value) -> tuple[list[V
     """What the indices pick from each part of a table in registers, and how many entries a part has."""
     if indices.bits * indices.lanes < 512:
         return [code.intrinsic("x86.avx2.permd", indices, each, indices) for each in words], 8
+    if len(words) == 1:
+        name = f"x86.avx512.permvar.{'si' if indices.bits == 32 else 'di'}.512"
+        return [code.intrinsic(name, indices, *words, indices)], indices.lanes
     name = f"x86.avx512.vpermi2var.{'d' if indices.bits == 32 else 'q'}.512"
     pairs = zip(words[::2], [*words[1::2], words[-1]])
     return [code.intrinsic(name, indices, low, indices, high) for low, high in pairs], 2 * indices.lanes

@@ -74,6 +74,11 @@ class Machine:
         """For a kernel that leaves nothing to be done before a loop."""
         return replace(self, changing=None, trips=1)
 
+    @property
+    def reads_memory(self) -> bool:
+        """Whether the program's arguments are too many to be still in a cache from its last call."""
+        return self.footprint > SHARED_CACHE_BYTES // 2
+
     def is_fixed(self, value: Expr) -> bool:
         """Whether the value could be computed before the loop that the kernel stands in."""
         changing = self.changing

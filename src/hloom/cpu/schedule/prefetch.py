@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from dataclasses import replace
 
 from hloom.cpu.schedule.costs import CACHE_BYTES, PREFETCH_ROWS
@@ -77,6 +77,17 @@ def prefetch_along(roots: Roots, lane: Expr) -> Roots:
         if new.op is not prim.LOAD or new.buffer.bytes < CACHE_BYTES or stride_in(new.args[0], lane) != 1:
             return new
         return prefetching(new, new.buffer, new.args[0] + STREAM_AHEAD // 4 // new.type.bytes)
+
+    return rewrite(roots, change)
+
+
+def prefetch_strands(roots: Roots, buffers: Container[Buffer], bytes_ahead: int) -> Roots:
+    """For loops that are known to go on in order, from each place where they read these buffers."""
+
+    def change(old: Expr, new: Expr) -> Expr:
+        if new.op is not prim.LOAD or new.buffer not in buffers:
+            return new
+        return prefetching(new, new.buffer, new.args[0] + bytes_ahead // new.type.bytes)
 
     return rewrite(roots, change)
 

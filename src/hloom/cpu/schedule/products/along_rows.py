@@ -8,11 +8,12 @@ from __future__ import annotations
 from hloom.cpu.schedule.bands import STREAMED_BAND_BYTES, band_count
 from hloom.cpu.schedule.costs import CACHE_BYTES, Machine
 from hloom.cpu.schedule.maps.lanes import schedule_map
-from hloom.cpu.schedule.products.bit_fields import with_fields_as_floats
+from hloom.cpu.schedule.prefetch import STREAM_AHEAD, prefetch_strands
+from hloom.cpu.schedule.products.bit_fields import is_codebook, with_fields_as_floats
 from hloom.loops import prim
 from hloom.loops.functions import extent_of, substitute, walk
 from hloom.loops.index import stride_in
-from hloom.loops.nodes import Expr, counter, node
+from hloom.loops.nodes import Buffer, Expr, counter, node
 from hloom.loops.passes.contractions import factors_of, with_totals
 from hloom.loops.passes.packing import Pack
 from hloom.loops.passes.unrolling import jammed, unroll, with_fields_apart, with_fields_unrolled
@@ -43,13 +44,16 @@ class AlongRows:
     """Counts the rows of the matrix."""
     line_bytes: int
     strands: int
+    streams: set[Buffer]
+    """Those of a large matrix that the lanes walk through."""
 
 
 def _walking(factor: Expr, depth: Variables) -> list[Expr]:
-    return [each for each in walk([factor]) if each.op is prim.LOAD and not each.free.isdisjoint(depth)]
+    loads = (each for each in walk([factor]) if each.op is prim.LOAD and not each.free.isdisjoint(depth))
+    return [each for each in loads if not is_codebook(each)]
 
 
-def as_along_rows(step: Map) -> AlongRows | None:
+def as_along_rows(step: Map, machine: Machine) -> AlongRows | None:
     variables, folds = step.variables, step.folds
     if len(folds) != 1 or not (factors := factors_of(folds[0])):
         return None
@@ -71,16 +75,19 @@ def as_along_rows(step: Map) -> AlongRows | None:
     most_rows = min(max(extent_of(depth) // DEPTH_A_ROW, VERY_FEW_ROWS), FEW_ROWS)
     if extent_of(rows) > most_rows or not lines or not (rows or is_large or fields > 1):
         return None
-    line, most = max(lines, key=extent), min(STRANDS // fields**2, MOST_SUMS // extent_of(rows)) * is_large
+    wanted = STRANDS if machine.target.registers > 16 else STRANDS // fields**2  # fields take registers too
+    line, most = max(lines, key=extent), min(wanted, MOST_SUMS // extent_of(rows)) * is_large
     strands = next((n for n in range(most, 1, -1) if extent(line) % n == 0), 1)
     sums = with_fields_apart(folds[0], loads) if extent_of(rows) * fields <= MOST_SUMS else [whole]
-    return AlongRows(sums, rows, line, max(size // extent(line), 1), strands)
+    streams = {each.buffer for each in loads if is_large and {along, line} <= each.free}
+    return AlongRows(sums, rows, line, max(size // extent(line), 1), strands, streams)
 
 
 def schedule_along_rows(step: Map, machine: Machine) -> list[Pack | Nest] | None:
-    if not (found := as_along_rows(step)):
+    if not (found := as_along_rows(step, machine)):
         return None
-    first, *others = (node(prim.RESULT, e.type, (with_fields_as_floats(e),), 0) for e in found.sums)
+    sums = (with_fields_as_floats(each, machine.target) for each in found.sums)
+    first, *others = (node(prim.RESULT, each.type, (each,), 0) for each in sums)
     roots = with_totals([sum(others, first)], step.folds[0], step.expressions)
     # Within the bands that a product from the other side would take, so that the two can share a pass.
     lines, strands = extent(found.line), found.strands
@@ -90,6 +97,8 @@ def schedule_along_rows(step: Map, machine: Machine) -> list[Pack | Nest] | None
     roots = substitute(roots, {found.line: (band * strands + strand) * extent(within) + within})
     kept = (each for each in step.variables if each not in found.rows)
     variables = (part for each in kept for part in ((band, within) if each is found.line else (each,)))
+    if machine.reads_memory:
+        roots = prefetch_strands(roots, found.streams, STREAM_AHEAD)
     for name in (*found.rows, strand):
         roots = unroll(roots, name)
     return schedule_map(step.rebuilt(jammed(roots), tuple(each for each in variables if each.free)), machine)

@@ -10,13 +10,14 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from hloom.cpu.emit.memory import CACHE_LINE
-from hloom.cpu.schedule.costs import BYTES_A_CYCLE, SHARED_CACHE_BYTES, Machine, native_lanes
+from hloom.cpu.schedule.costs import BYTES_A_CYCLE, Machine, native_lanes
 from hloom.cpu.schedule.nests import is_balanced, loops, shared_loops
-from hloom.cpu.schedule.products.bit_fields import with_fields_as_floats
+from hloom.cpu.schedule.prefetch import prefetch_strands
+from hloom.cpu.schedule.products.bit_fields import is_codebook, with_fields_as_floats
 from hloom.loops import prim
 from hloom.loops.blocking import MANY_SUMS
-from hloom.loops.build import minimum, prefetching
-from hloom.loops.functions import Folding, extent_of, fold, rewrite, substitute, walk, written_out
+from hloom.loops.build import minimum
+from hloom.loops.functions import Folding, extent_of, fold, substitute, walk, written_out
 from hloom.loops.index import stride_in
 from hloom.loops.nodes import Buffer, Expr, counter, integer, variable
 from hloom.loops.passes.contractions import sums_products, with_totals
@@ -60,6 +61,12 @@ class Stream:
     def element_bytes(self) -> int:
         return max(each.type.bytes for each in self.loads)
 
+    @property
+    def weights(self) -> set[Buffer]:
+        """The matrix's own buffers, without the scales of its groups."""
+        most = max(extent_of(each.free) for each in self.loads)
+        return {each.buffer for each in self.loads if extent_of(each.free) == most}
+
 
 class _Bands(NamedTuple):
     around: Variables
@@ -88,6 +95,7 @@ def as_stream(whole: Expr, variables: Variables, machine: Machine) -> Stream | N
     if extent_of(rows) > FEW_ROWS and not _packs_slowly(whole, matrices[0], column, machine):
         return None
     loads = [each for each in walk(matrices) if each.op is prim.LOAD and column in each.free]
+    loads = [each for each in loads if not is_codebook(each)]
     if any(stride_in(each.args[0], column) != 1 for each in loads):
         return None
     loads = [each for each in loads if not each.free.isdisjoint(depth)]
@@ -100,8 +108,7 @@ def as_stream(whole: Expr, variables: Variables, machine: Machine) -> Stream | N
 
 def _packs_slowly(whole: Expr, matrix: Expr, column: Expr, machine: Machine) -> bool:
     is_large = min(extent(column), extent_of(matrix.free - {column})) >= LEAST_SIDE
-    is_far = machine.footprint > SHARED_CACHE_BYTES // 2
-    return is_large and is_far and whole.type.is_float and len(whole.initial) == 1
+    return is_large and machine.reads_memory and whole.type.is_float and len(whole.initial) == 1
 
 
 def _panels(stream: Stream) -> int:
@@ -154,18 +161,6 @@ def _sweep(totals: Roots, positions: Roots, at_once: int, sums: Buffer) -> Block
     return block
 
 
-def _fetching_ahead(terms: Roots, stream: Stream) -> Roots:
-    """The work on one line of each strand fills the processor's window, so it asks for the next too late."""
-    matrices = {each.buffer for each in stream.loads if each.free.issuperset(stream.sum.folding.variables)}
-
-    def hinted(old: Expr, new: Expr) -> Expr:
-        if new.op is not prim.LOAD or new.buffer not in matrices:
-            return new
-        return prefetching(new, new.buffer, new.args[0] + BYTES_AHEAD // new.type.bytes)
-
-    return rewrite(terms, hinted)
-
-
 def _panel_width(stream: Stream, machine: Machine) -> int:
     least, most, matrices = _panels(stream), _most_panels(stream), _matrices(stream)
     count = next((n for n in range(least, most) if is_balanced(n * matrices, machine.threads)), most)
@@ -176,7 +171,8 @@ def schedule_stream(step: Map, machine: Machine) -> list[Nest] | None:
     stream = as_stream(step.folds[0], step.variables, machine) if len(step.folds) == 1 else None
     if not stream or extent_of(stream.sum.folding.variables) > 2 * BAND * MANY_SUMS.longest:
         return None
-    whole, column = with_fields_as_floats(with_fields_unrolled(stream.sum, stream.loads)), stream.column
+    column = stream.column
+    whole = with_fields_as_floats(with_fields_unrolled(stream.sum, stream.loads), machine.target)
     combiner, width = replace(whole.folding.combiner, chained=True), _panel_width(stream, machine)
     row, places = fuse(stream.rows) if stream.rows else (integer(0), {})
     room, lanes = machine.target.registers * 3 // 4, native_lanes(walk([whole]), machine.target)
@@ -187,6 +183,7 @@ def schedule_stream(step: Map, machine: Machine) -> list[Nest] | None:
         vectors = 2 if extent(row) == 1 else 1
     else:
         vectors = next((n for n in (4, 2) if n * at_once <= room), 1)
+    # Work on a line of each strand then fills the processor's window, which asks for the next too late.
     is_busy = extent(row) * count > 1 or stream.element_bytes < whole.type.bytes
     panel, across = counter("panel", -(-extent(column) // width)), counter("c", min(width, extent(column)))
     places[column] = panel * width + across
@@ -203,7 +200,7 @@ def schedule_stream(step: Map, machine: Machine) -> list[Nest] | None:
     for around, within, values, is_rest in _bands(whole.folding.variables):
         terms = substitute(whole.elements, places | values)
         if is_busy and vectors * lanes * stream.element_bytes >= LEAST_HINTED_BYTES:
-            terms = _fetching_ahead(terms, stream)
+            terms = prefetch_strands(terms, stream.weights, BYTES_AHEAD)
         summed = written_out if count == 1 and not is_rest else fold
         totals = summed(Folding(within, combiner), combiner.identity or (), terms)
         sweep = _sweep(unroll(totals, row), unroll(positions, row), at_once, sums)
