@@ -115,3 +115,13 @@ def test_a_stack_of_weights_is_read_where_it_lies():
         lambda w, x: lax.scan(lambda x, w: (jnp.tanh(x @ w), None), x, w)[0], weights, floats(16, 96)
     )
     assert executable.temporary_bytes < weights[0].nbytes
+
+
+@pytest.mark.parametrize("reach", [0, 50, 200])
+def test_a_chain_of_indices_wraps_and_clamps_behind_a_branch(reach):
+    def follow(links):
+        return lax.scan(lambda at, step: (links[at] + step % 2,) * 2, 0, jnp.arange(300))[1]
+
+    links = np.random.default_rng(reach).integers(-reach, 49 + reach, 50, np.int32)
+    assert "rarely" in text_of(module_of(follow, links), "loops")
+    agrees(follow, links)

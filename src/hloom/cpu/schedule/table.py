@@ -13,6 +13,7 @@ from hloom.cpu.schedule.costs import Machine
 from hloom.cpu.schedule.maps.lanes import schedule_map
 from hloom.cpu.schedule.maps.long_rows import in_whole_periods
 from hloom.cpu.schedule.maps.packed_calls import expand_calls
+from hloom.cpu.schedule.maps.speculation import speculate
 from hloom.cpu.schedule.maps.tiny import schedule_tiny
 from hloom.cpu.schedule.maps.transposes import schedule_transpose
 from hloom.cpu.schedule.products.along_rows import as_along_rows, schedule_along_rows
@@ -105,6 +106,8 @@ def _simplified(piece: _Piece, machine: Machine) -> _Piece:
         piece = piece.rebuilt(roots, variables)
     else:
         piece = piece.rebuilt(expand_calls(piece.expressions, machine.target))
+        if machine.trips > 1 and not piece.folds:
+            piece = piece.rebuilt(speculate(piece.expressions))
     if any(len(each.folding.variables) > 1 for each in piece.folds):
         piece = piece.rebuilt(with_folds_in_memory_order(piece.expressions))
     return piece.rebuilt(regroup_folds(piece.expressions)) if piece.folds else piece
@@ -124,7 +127,7 @@ def _symmetry(piece: _Piece, machine: Machine) -> tuple[_Piece, _Piece] | None:
 
 
 def _split_k(piece: _Piece, machine: Machine) -> tuple[_Piece, _Piece] | None:
-    if not piece.may_split or as_along_rows(piece):
+    if not piece.may_split or as_along_rows(piece, machine):
         return None
     product = find_product(piece)
     for whole in piece.folds:
