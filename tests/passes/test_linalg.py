@@ -125,6 +125,36 @@ def test_eigenvectors_are_backward_stable(form, dtype, n, lower):
     np.testing.assert_array_equal(v[:2], [np.eye(n)] * 2)
 
 
+def eigenvalues(a, lower=True):
+    return linalg.eigh(a, lower=lower, symmetrize_input=False)[1]
+
+
+@pytest.mark.parametrize(
+    ("dtype", "n", "lower", "copies"),
+    [(F32, 2, True, 1), (F32, 24, False, 3), (F64, 13, True, 3), (C64, 9, False, 1), (C128, 6, True, 3)],
+)
+def test_bisected_eigenvalues_are_lapacks(dtype, n, lower, copies):
+    given = np.concatenate([awkward(dtype, n, n)] * copies)
+    found, expected = run("loops", partial(eigenvalues, lower=lower), given)
+    assert (abs(found - expected) <= 4 * n * np.finfo(dtype).eps * abs(expected).max(-1, keepdims=True)).all()
+    assert (found[:, 1:] >= found[:, :-1]).all()
+
+
+def test_bisection_is_exact_for_a_diagonal_and_keeps_failures_apart():
+    values = np.array([3, -1e-20, 0, 1e-25, 3, -7, 1, 1, 2**-30, 0, 5e4, -0.1], F32)
+    a = np.stack([np.diag(np.roll(values, n)) for n in range(20)])
+    a[-1, 3, 2], a[-2, 0, 0] = np.inf, np.nan
+    found, _ = run("loops", eigenvalues, a)
+    np.testing.assert_array_equal(found[:-2], [np.sort(values)] * 18)
+    assert np.isnan(found[-2:]).all()
+
+
+def test_a_large_batch_is_bisected_in_chunks():
+    a = random(F32, 3, 1501, 13, 13)
+    found, expected = run("loops", eigenvalues, a)
+    np.testing.assert_allclose(found, expected, atol=2e-5)
+
+
 @pytest.mark.parametrize(
     ("form", "dtype", "m", "n", "full"),
     [

@@ -8,14 +8,14 @@ from hloom.ir import ElementType
 from hloom.passes.expand.linalg.arrays import Array, where
 
 
-def _bits(x: Array) -> Array:
+def bits_of(x: Array) -> Array:
     return x.bits_as(ElementType.S32 if x.type is ElementType.F32 else ElementType.S64)
 
 
 def binade(size: Array) -> tuple[Array, Array]:
     """A power of two near `size`, and its reciprocal. Both are normal numbers, whatever `size` is."""
     unit, bias = 1 << size.limits.nmant, size.limits.maxexp - 1
-    exponent = _bits(size) & (2 * bias + 1) * unit
+    exponent = bits_of(size) & (2 * bias + 1) * unit
     exponent = exponent.apply("maximum", unit).apply("minimum", (2 * bias - 1) * unit)
     return exponent.bits_as(size.type), (exponent.like(2 * bias * unit) - exponent).bits_as(size.type)
 
@@ -56,7 +56,7 @@ class Reflector(NamedTuple):
         is_identity = tail_size.eq(0) & head.imag.eq(0) if head.type.is_complex else tail_size.eq(0)
         alpha = head * down
         norm = (tail_squares + alpha.squared).apply("sqrt")
-        beta = where(_bits(alpha.real) < 0, norm, -norm)
+        beta = where(bits_of(alpha.real) < 0, norm, -norm)
         gap = alpha - beta
         return Reflector(
             where(is_identity, head, beta * up),

@@ -7,7 +7,7 @@ from hloom.records import record
 
 @record(kw_only=True)
 class Limits:
-    """In instructions for one matrix."""
+    """In instructions for one matrix, unless they say otherwise."""
 
     has_lapack: bool
     """Whether the runtime can call LAPACK for what is larger. Otherwise that becomes loops."""
@@ -23,8 +23,10 @@ class Limits:
     """For one round of Jacobi's method, on a batch..."""
     round_alone: int
     """...and on fewer matrices. Outside loops those go to LAPACK, if there is one."""
+    bisected_bytes: int
+    """A matrix with no longer rows has its eigenvalues bisected, in a batch or if there is no LAPACK."""
     cached_bytes: int | None
-    """Jacobi's method takes a batch in chunks, so that each thread's matrices stay within this size."""
+    """These two take a batch in chunks, so that each thread's matrices stay within this size."""
     most_columns: int
     """A solve with more right-hand sides takes them as a batch."""
 

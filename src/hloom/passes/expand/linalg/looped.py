@@ -86,14 +86,19 @@ def _reflected(a: Array, k: Array, tail: Array, tau: Array) -> Array:
     return where(inside & (a.columns >= k), a.minus_product(v, along), a)
 
 
+def reflection(column: Array, k: Array) -> tuple[Reflector, Array]:
+    """What clears a column below row `k`, and the part of its vector that lies there."""
+    head, tail = column.line(ROWS, k), where(column.rows > k, column, 0)
+    size = tail.magnitude.sum(ROWS)
+    up, down = binade(size + head.magnitude)
+    reflector = Reflector.of(head, size, (tail * down).squared.sum(ROWS), up, down)
+    return reflector, tail * down * reflector.factor
+
+
 def qr(matrix: Array) -> list[Array]:
     def step(k: Array, a: Array, taus: Array) -> Sequence[Array]:
         column = a.line(COLUMNS, k)
-        head, tail = column.line(ROWS, k), where(a.rows > k, column, 0)
-        size = tail.magnitude.sum(ROWS)
-        up, down = binade(size + head.magnitude)
-        reflector = Reflector.of(head, size, (tail * down).squared.sum(ROWS), up, down)
-        v = tail * down * reflector.factor
+        reflector, v = reflection(column, k)
         column = where(a.rows > k, v, where(a.rows.eq(k), reflector.beta, column))
         a = where(a.columns.eq(k), column, _reflected(a, k, v, reflector.tau.conj))
         return a, taus.with_line(COLUMNS, k, reflector.tau)

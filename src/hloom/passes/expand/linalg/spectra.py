@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 from hloom import ops
 from hloom.ir import Instruction, Shape
+from hloom.passes.expand.linalg import bisection
 from hloom.passes.expand.linalg.arrays import COLUMNS, INT, ROWS, Array, where
 from hloom.passes.expand.linalg.formulas import binade, is_coupled
 from hloom.passes.expand.linalg.sweeps import Method, diagonal
@@ -101,12 +102,24 @@ def _sorter(keys: Array) -> Callable[[Array], Array]:
     return lambda a: a.take_rows(where(is_source, others.columns, 0).sum(COLUMNS))
 
 
+def _hermitian(given: Array, lower: bool) -> Array:
+    rows, columns = given.rows, given.columns
+    a = where(rows > columns if lower else rows < columns, given, given.adjoint)
+    return where(rows.eq(columns), given.real, a) if a.type.is_complex else a
+
+
+def bisected_eigh(given: Array, lower: bool) -> list[Array | None]:
+    """With no vectors, and no Jacobi."""
+    a = _hermitian(given, lower)
+    scale = _Scale.of(a, 2)
+    return [None, scale.undo(bisection.eigenvalues(scale.apply(a))), where(scale.is_finite, 0, 1)]
+
+
 def eigh(given: Array, lower: bool, vectors: bool, sweep: Sweep) -> list[Array | None]:
-    space, size, rows, columns = given.space, given.size[ROWS], given.rows, given.columns
+    space, size, rows = given.space, given.size[ROWS], given.rows
     if size == 1:
         return [space.full(1, given.type), given.real, space.full(0, INT)]
-    a = where(rows > columns if lower else rows < columns, given, given.adjoint)
-    a = where(rows.eq(columns), given.real, a) if a.type.is_complex else a
+    a = _hermitian(given, lower)
     scale = _Scale.of(a, 2)
     failed, a, *rotations = _settled(sweep, Method(two_sided=True), scale.apply(a), vectors)
     values = diagonal(a.real)
