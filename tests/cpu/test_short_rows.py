@@ -240,3 +240,12 @@ def test_few_slots_between_other_rows_or_in_a_row_that_is_out_of_range(row):
         return between, x[0].at[row, at[0]].add(updates[0])
 
     agrees(scatters, floats(2, 2, 2), np.int32(row), abs(ids(2, 2, 301)) % 2, floats(2, 301))
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.int8])
+@pytest.mark.parametrize("length", [2, 3, 4, 5, 13, 31])
+def test_short_scans_run_in_lanes(length, dtype):
+    def scans(x):
+        return lax.cumsum(x, 1), lax.cummax(x, 1, reverse=True), lax.cumprod(x.T, 0)
+
+    assert "in 1 lanes" not in schedules(agrees(scans, (3 * floats(101, length)).astype(dtype)))

@@ -5,17 +5,20 @@ from __future__ import annotations
 from dataclasses import replace
 
 from hloom.cpu.schedule.costs import Machine, native_lanes
+from hloom.cpu.schedule.maps.short_loops import UNROLLED
 from hloom.cpu.schedule.nests import loops, shared_loops
 from hloom.loops.blocking import PRODUCT
 from hloom.loops.build import last_lane, minimum, shifted
-from hloom.loops.functions import Folding, extent_of, walk
+from hloom.loops.functions import Folding, extent_of, substitute, walk
 from hloom.loops.nodes import Buffer, Expr, counter, integer, variable
-from hloom.loops.program import Scan
+from hloom.loops.program import Map, Scan
 from hloom.loops.spaces import Roots, extent, power_of_two
 from hloom.loops.statements import LANE, Block, For, Nest, Read, Store
 
 LIGHT_COMBINER = 24
 """One of more nodes repays lanes across lines that lie apart, whose elements are moved one by one."""
+MANY_LINES = 16
+"""Fewer short ones may be read at once, and would wait for their masked stores."""
 
 
 def schedule_scan(step: Scan, machine: Machine) -> Nest:
@@ -23,11 +26,15 @@ def schedule_scan(step: Scan, machine: Machine) -> Nest:
     others = tuple(each for each in step.variables if each is not step.along)
     vector = others[-1] if step.along is not step.variables[-1] else None
     native = native_lanes(walk(step.expressions), machine.target)
-    is_long = extent(step.along) >= 2 * native and all(step.along in each.free for each in step.elements)
-    if vector is None and native > 1 and is_long and (step.combiner.reorderable or step.combiner.picks):
-        body, schedule = _line(step, 1, native), f"{native} lanes scanned by doubling"
-        return shared_loops(others, body, extent_of(step.variables), schedule, machine)
     weight = len(walk(step.combiner.function.results))
+    repays = extent(step.along) >= 2 * native or (
+        weight <= LIGHT_COMBINER and extent_of(others) >= MANY_LINES
+    )
+    repays &= all(step.along in each.free for each in step.elements)
+    if vector is None and native > 1 and repays and (step.combiner.reorderable or step.combiner.picks):
+        lanes = min(native, power_of_two(extent(step.along)))
+        body, schedule = _line(step, 1, lanes), f"{lanes} lanes scanned by doubling"
+        return shared_loops(others, body, extent_of(step.variables), schedule, machine)
     if weight > LIGHT_COMBINER and others and (vector is None or 2 * extent(vector) <= native):
         vector = max(others, key=extent)
     lanes = 1 if vector is None or native == 1 else min(4 * native, power_of_two(extent(vector)))
@@ -40,6 +47,21 @@ def schedule_scan(step: Scan, machine: Machine) -> Nest:
         if unit is None
         else replace(nest, units=extent(unit), align=lanes if unit is vector else 1, unit=unit)
     )
+
+
+def as_map(step: Scan) -> Map | None:
+    """Very short lines are written out, so that they can run in lanes wherever they lie."""
+    others = tuple(each for each in step.variables if each is not step.along)
+    if not others or extent(step.along) > UNROLLED:
+        return None
+    totals, stores = step.initial, list[Store]()
+    for n in range(extent(step.along)):
+        position, *terms = substitute((step.position, *step.elements), {step.along: integer(n)})
+        totals = step.combiner.function(*totals, *terms)
+        stores += [
+            Store(buffer, position, value) for buffer, value in zip(step.buffers, step.finish(*totals))
+        ]
+    return Map(others, tuple(stores))
 
 
 def _doubled(step: Scan, lanes: int) -> Roots:

@@ -28,7 +28,7 @@ from hloom.cpu.schedule.products.forms import (
 from hloom.cpu.schedule.products.narrow import narrowed
 from hloom.cpu.schedule.products.streamed import as_stream, parts_of_stream, schedule_stream
 from hloom.cpu.schedule.products.tiles import schedule_product
-from hloom.cpu.schedule.scans import schedule_scan
+from hloom.cpu.schedule.scans import as_map, schedule_scan
 from hloom.cpu.schedule.scatters.sharing import schedule_scatter
 from hloom.cpu.schedule.split_choice import parts_to_split
 from hloom.loops.nodes import counter
@@ -55,7 +55,7 @@ def schedule(step: Step, machine: Machine) -> list[Nest]:
 
         return _flattened(list(schedule_fourier(step, machine)), machine)
     if isinstance(step, Scan):
-        return [schedule_scan(step, machine)]
+        return _flattened([as_map(step) or schedule_scan(step, machine)], machine)
     from hloom.cpu.schedule import sorting
 
     if isinstance(step, Sort):
