@@ -115,3 +115,12 @@ def test_repeated_elements(dtype, times):
         return x.at[at].max(rows[:, :150]), x.at[at].min(rows[:, 1:151])
 
     agrees(repeated, numbers(dtype, 5, 150), ids(5, 9), numbers(dtype, 9, 77))
+
+
+@pytest.mark.parametrize("dtype", [np.uint8, np.int16, np.float32, np.complex64, np.bool_])
+@pytest.mark.parametrize("channels", [2, 3, 4, 7])
+def test_short_records_are_read_in_either_direction(dtype, channels):
+    def moved(image):
+        return image[:, ::-1], image[::2, ::2], image[:, ::-2, 1], image[..., -1]
+
+    agrees(moved, (9 * floats(5, 203, channels)).round().astype(dtype), tolerance=0)

@@ -14,6 +14,7 @@ from dataclasses import replace
 from typing import Any
 
 import jax
+import numpy as np
 
 from hloom.errors import FallbackWarning, InvalidError, UnsupportedError
 from hloom.formats.stablehlo.values import main_function
@@ -49,6 +50,15 @@ def turn_on() -> None:
             for primitive, rule in tracing.PORTABLE:
                 hooks.prefer_on_cpu(primitive, rule)
         rules.inlines_calls = True
+        _keep_freed_pages()
+
+
+def _keep_freed_pages() -> None:
+    """glibc returns freed memory to the system until it has seen a larger block freed, of up to 32 MB.
+
+    Until then a result may lie on fresh pages at every call, whose faults take longer than most kernels.
+    """
+    np.empty(31 << 20, np.uint8)
 
 
 def _compile(request: hooks.Compilation, by_xla: Callable[[], Any]) -> Any:

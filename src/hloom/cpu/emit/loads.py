@@ -103,6 +103,9 @@ def _apart(emitter: ValueEmitter, node: Expr, place: memory.Place, scope: Scope)
         return None
     if 1 < place.stride <= memory.MOST_INTERLEAVED:
         return _field(emitter, node, place, scope)
+    is_short = memory.is_short_record(place.stride, place.buffer.type)
+    if is_short and not scope.lanes.mask and (field := _field(emitter, node, place, scope)):
+        return field
     moving = _moving(emitter, node.args[0])
     if place.offsets and (found := _looked_up(emitter, node, scope) or _as_a_run(moving, place, scope)):
         return found
@@ -157,14 +160,18 @@ def _field(emitter: ValueEmitter, node: Expr, place: memory.Place, scope: Scope)
     buffer, (position,) = node.buffer, node.args
     if scope.lanes.mask and _has_no_masks(place._replace(stride=1), emitter.target):
         return None
-    phase = terms_of(position)[1] % place.stride
+    width = abs(place.stride)
+    phase = terms_of(position)[1] % width
     record = position - phase
-    if record.lo < 0 or record.hi + place.stride > buffer.size:
+    if record.lo < 0 or record.hi + width > buffer.size:
         return None
     if (buffer, record) not in scope.known:
         first = emitter.place(buffer, record, scope)
+        if place.stride < 0:
+            last = scope.code.binary("sub", first.start, (place.lanes - 1) * width)
+            first = first._replace(start=last, stride=width)
         scope.known[buffer, record] = memory.load_records(scope.code, first.of_bytes(), scope.lanes.mask)
-    picks = range(phase, place.lanes * place.stride, place.stride)
+    picks = range(phase, place.lanes * width, width)[:: place.stride // width]
     value = scope.code.shuffle(scope.known[buffer, record], None, picks)
     return scope.code.binary("icmp ne", value, 0) if buffer.type is BOOL else value
 

@@ -12,6 +12,7 @@ from hloom.cpu.emit import x86
 from hloom.loops.nodes import BOOL, Buffer, Type
 
 MOST_INTERLEAVED = 4
+_SHORT_RECORD_BYTES = 8
 """Up to this stride, whole records are moved and shuffled. Beyond it, lanes are gathered."""
 CACHE_LINE = 64
 BLOCK_BITS = 128
@@ -60,6 +61,11 @@ def padded_size(buffer: Buffer) -> int:
         else buffer.bytes + -buffer.bytes % CACHE_LINE
     )
     return room // buffer.type.bytes
+
+
+def is_short_record(stride: int, type: Type) -> bool:
+    """Whether lanes so far apart, in either direction, are best loaded with all that lies between them."""
+    return 1 < abs(stride) <= max(MOST_INTERLEAVED, _SHORT_RECORD_BYTES // type.bytes)
 
 
 def load(code: Code, place: Place, mask: Value | None) -> Value:
