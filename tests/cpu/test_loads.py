@@ -124,3 +124,13 @@ def test_short_records_are_read_in_either_direction(dtype, channels):
         return image[:, ::-1], image[::2, ::2], image[:, ::-2, 1], image[..., -1]
 
     agrees(moved, (9 * floats(5, 203, channels)).round().astype(dtype), tolerance=0)
+
+
+@pytest.mark.parametrize("dtype", [np.uint8, np.int16, np.float32, np.complex64])
+@pytest.mark.parametrize(("times", "start"), [(2, 0), (2, 1), (3, 2), (37, 5)])
+def test_a_repeat_is_read_from_any_phase(dtype, times, start):
+    def repeated(x):
+        wide = jnp.repeat(x, times, -1)
+        return wide[:, start:], wide[:, 1:-1:2] + wide[:, 2::2], wide.ravel()[start:-1]
+
+    agrees(repeated, (40 * floats(3, 203)).round().astype(dtype), tolerance=0)

@@ -1,6 +1,7 @@
 """The switch holds for a whole process, so each of these starts one."""
 
 import os
+import platform
 import subprocess
 import sys
 from pathlib import Path
@@ -79,3 +80,18 @@ def test_a_jax_that_does_not_fit_gets_one_message(code, words):
     done = python("-c", code, JAX_PLATFORMS="hloom")
     assert done.returncode == 1 and words in done.stderr, done.stderr
     assert "plugin configuration" not in done.stderr
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="other allocators have other habits")
+def test_large_results_do_not_lie_on_fresh_pages():
+    code = """if True:
+        import resource, jax.numpy as jnp
+        def faults():
+            for size in range(1 << 18, 1 << 19, 1 << 16):
+                sum([jnp.ones(size) for _ in range(8)]).block_until_ready()
+            return resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+        *_, before, after = (faults() for _ in range(4))
+        print(after - before)
+    """
+    done = python("-c", code, JAX_PLATFORMS="hloom")
+    assert int(done.stdout) < 2000, done.stderr

@@ -107,9 +107,39 @@ def _apart(emitter: ValueEmitter, node: Expr, place: memory.Place, scope: Scope)
     if is_short and not scope.lanes.mask and (field := _field(emitter, node, place, scope)):
         return field
     moving = _moving(emitter, node.args[0])
-    if place.offsets and (found := _looked_up(emitter, node, scope) or _as_a_run(moving, place, scope)):
+    if place.offsets and (
+        found := _looked_up(emitter, node, scope)
+        or _stretched(emitter, moving, place, scope)
+        or _as_a_run(moving, place, scope)
+    ):
         return found
     return (place.offsets and _in_word(emitter, node, scope)) or _in_window(emitter, node, place, scope)
+
+
+def _stretched(emitter: ValueEmitter, moving: Expr, place: memory.Place, scope: Scope) -> Value | None:
+    """Indices that advance more slowly than the lanes, as a repeat's do, pick from one short run."""
+    assert scope.lanes and place.offsets
+    type, lanes, target = place.buffer.type, place.lanes, emitter.target
+    pace = stride_in(moving.args[0], scope.lanes.variable) if moving.op is prim.FLOORDIV else None
+    if not pace or not 0 < pace < moving.divisor or scope.lanes.mask or type is BOOL:
+        return None
+    if emitter.varying & moving.free != {scope.lanes.variable}:
+        return None
+    word = type if type.bytes >= WORD_BYTES else Type.U32
+    span, register = (lanes - 1) * pace // moving.divisor + 2, target.vector_bytes // word.bytes
+    if span > lookups.most_entries(word, target) or _has_no_masks(place._replace(stride=1), target):
+        return None
+    code, count = scope.code, span + -span % register
+    first = code.shuffle(place.offsets, None, [0])
+    picks = code.binary("sub", place.offsets, code.splat(first, lanes))
+    last = code.shuffle(picks, None, [lanes - 1] * count)
+    start = code.binary("add", place.start, code.resize(first, "i64"))
+    near = place._replace(start=start, lanes=count, stride=1, offsets=None)
+    run = memory.load(code, near, code.binary("icmp ule", listed(range(count), picks.element), last))
+    words = run if word is type else code.resize(run, "i32", signed=False)
+    table = [code.shuffle(words, None, range(at, at + register)) for at in range(0, count, register)]
+    found = lookups.look_up(code, table, picks)
+    return found if word is type else code.resize(found, run.element)
 
 
 def _as_a_run(moving: Expr, place: memory.Place, scope: Scope) -> Value | None:
