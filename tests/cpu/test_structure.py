@@ -202,3 +202,12 @@ def test_an_argument_that_is_updated_only_to_be_read_is_not_copied(at, read):
     wanted[:, min(max(int(at), 0), 199)] = row[:, 0] + 9  # jaxlib 0.10.2 clamps an int8 index wrongly
     np.testing.assert_allclose(executable(x, row + 9, at)[0], read(wanted), rtol=1e-4, atol=1e-2)
     assert bool(executable.report.copies) == cannot_count_rows
+
+
+def test_rolls_of_a_computed_array_are_not_stored():
+    def step(u):
+        flux = 0.5 * u * u
+        return u - sum(jnp.roll(flux, -1, axis) - jnp.roll(flux, 1, axis) for axis in (0, 1))
+
+    u = np.random.default_rng(0).standard_normal((200, 200), np.float32)
+    assert agrees(step, u).temporary_bytes < 1.1 * u.nbytes

@@ -173,3 +173,23 @@ def test_a_scatter_into_a_narrow_float_is_not_reassociated():
     function = lambda x, i: x + jnp.zeros_like(x).at[i].add(1)
     arguments = [np.full(N, 256, jnp.bfloat16), np.zeros(8, np.int32)]
     optimized(hloom.parse(jax.jit(function).lower(*arguments).as_text()), arguments)
+
+
+@pytest.mark.parametrize("shift", [1, -1, 20])
+def test_the_gradient_of_a_roll_is_a_roll(shift):
+    gradient = jax.grad(lambda x, y: (jnp.roll(x, shift, 1) * y).sum())
+    arguments = list(RNG.standard_normal((2, 5, N), np.float32))
+    module = optimized(
+        hloom.parse(jax.jit(gradient, keep_unused=True).lower(*arguments).as_text()), arguments
+    )
+    assert {type(each.op) for each in module.entry.instructions} == {
+        ops.Parameter,
+        ops.Slice,
+        ops.Concatenate,
+    }
+
+
+def test_pads_that_overlap_or_leave_a_gap_are_still_added():
+    function = lambda x, y: [jnp.pad(x[:n], (0, N - n)) + jnp.pad(y[40:], (40, 0)) for n in (39, 41)]
+    arguments = [BUFFER, BUFFER[::-1] + 9]
+    optimized(hloom.parse(jax.jit(function).lower(*arguments).as_text()), arguments)

@@ -14,6 +14,9 @@ from hloom.lower.fusion.sizes import fold_length, size_of
 from hloom.lower.policy import Policy
 from hloom.lower.rules.scans import cumulative_dim
 
+_EDGE_SHARE = 1 / 32
+"""So thin a piece of a concatenation, such as a roll's, is cut off its reader's loop."""
+
 
 def is_addressing(op: Op) -> bool:
     """Whether it is no more than arithmetic on indices."""
@@ -87,7 +90,7 @@ class Costs:
         cost, share = self.element[operand], size_of(operand) / max(size_of(user), 1)
         if cost > self.policy.storing and len(set(self.users[operand])) > 1:
             return 1
-        if is_stack(user, self.policy):
+        if is_stack(user, self.policy) or (isinstance(user.op, ops.Concatenate) and share <= _EDGE_SHARE):
             return cost * share
         if share < 1 and isinstance(user.op, ops.Broadcast | ops.Gather | ops.DynamicSlice):
             return min(cost * share * 4, 1)

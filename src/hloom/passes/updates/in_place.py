@@ -258,6 +258,19 @@ def _regroups(patches: Values, base: Instruction) -> bool:
     return not is_plain and not is_integral(base.shape.type)
 
 
+def _joined(graph: Graph, first: Instruction, second: Instruction) -> Instruction | None:
+    """Two arrays, each padded with zeros where the other lies, as in the gradient of a roll."""
+    if not all(isinstance(x.op, ops.Pad) and _is_zero(x.operands[1]) for x in (first, second)):
+        return None
+    for front, back in (first, second), (second, first):
+        parts, none = (front.operands[0], back.operands[0]), (0,) * first.shape.rank
+        for dim in range(first.shape.rank):
+            before, after = ((*none[:dim], each.shape.dims[dim], *none[dim + 1 :]) for each in parts)
+            if (front.op, back.op) == (ops.Pad(none, after, none), ops.Pad(before, none, none)):
+                return graph.make(ops.Concatenate(dim), *parts)
+    return None
+
+
 def _add(graph: Graph, first: Instruction, second: Instruction, is_running: bool) -> Instruction | None:
     options = graph.options
     for buffer, term in (first, second), (second, first):
@@ -358,7 +371,8 @@ def _pointwise(
     if op.function == "add":
         first, second = node.operands
         return (
-            _add(graph, first, second, graph.origin in running)
+            _joined(graph, first, second)
+            or _add(graph, first, second, graph.origin in running)
             or _step(graph, "add", first, second)
             or _step(graph, "add", second, first)
         )
