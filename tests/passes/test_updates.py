@@ -182,11 +182,8 @@ def test_the_gradient_of_a_roll_is_a_roll(shift):
     module = optimized(
         hloom.parse(jax.jit(gradient, keep_unused=True).lower(*arguments).as_text()), arguments
     )
-    assert {type(each.op) for each in module.entry.instructions} == {
-        ops.Parameter,
-        ops.Slice,
-        ops.Concatenate,
-    }
+    kinds = {type(each.op) for each in module.entry.instructions}
+    assert kinds == {ops.Parameter, ops.Slice, ops.Concatenate, ops.Tuple}
 
 
 def test_pads_that_overlap_or_leave_a_gap_are_still_added():

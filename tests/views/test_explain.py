@@ -148,7 +148,7 @@ def test_every_stage_prints():
     for name in stage_names()[: stage_names().index("lower")]:
         hloom.verify(hloom.parse(explanation.stage(name)))
     assert "define" in explanation.stage("llvm") and "hloom_main" in explanation.stage("assembly")
-    for name in "lower", "horizontal-fusion", "coalescing", "loops":
+    for name in "lower", "record-layout", "horizontal-fusion", "coalescing", "loops":
         assert "while " in explanation.stage(name)
 
 

@@ -41,9 +41,10 @@ class Cpu:
         from hloom.cpu.policy import STACK_BUFFER_BYTES
         from hloom.loops.passes.coalescing import remove_copies
         from hloom.loops.passes.horizontal_fusion import merge_maps
+        from hloom.loops.passes.record_layout import turn_records
 
         coalesce = partial(remove_copies, register_bytes=STACK_BUFFER_BYTES)
-        return ("horizontal-fusion", merge_maps), ("coalescing", coalesce)
+        return ("record-layout", turn_records), ("horizontal-fusion", merge_maps), ("coalescing", coalesce)
 
     def compile(self, program: Program, options: Options) -> Artifact:
         from hloom.cpu.codegen import compile_program

@@ -66,6 +66,8 @@ class Buffer:
     contents: Array | None = None
     bounds: tuple[int, int] | None = None
     """What is known of the integers within."""
+    dims: tuple[int, ...] = ()
+    """Of the array that it was made for, if any."""
     serial: int = field(default_factory=_serials.__next__)
 
     @property

@@ -69,7 +69,7 @@ class Registers:
 
 
 def new_buffer(name: str, shape: Shape, reason: str) -> Buffer:
-    return Buffer(name, storage_type(shape.type), shape.size, reason=reason)
+    return Buffer(name, storage_type(shape.type), shape.size, reason=reason, dims=shape.dims)
 
 
 def constant_buffer(instruction: Instruction) -> Buffer:
