@@ -170,7 +170,11 @@ def test_the_gradient_of_picking_a_label_is_never_stored():
 
 
 def test_a_step_stays_with_the_thread_that_made_its_operands():
-    assert "2 tasks" not in text_of(workload("game_of_life")[0], "loops")
+    def step(_, x):
+        return jnp.tanh(sum(lax.optimization_barrier([jnp.roll(x, n, 0) for n in (5, 10, 15, 20)])))
+
+    module = module_of(lambda x: lax.fori_loop(0, 99, step, x), np.ones((128, 128), np.float32))
+    assert "2 tasks" not in text_of(module, "loops")
     assert "2 tasks" in text_of(workload("diffusion_stencil")[0], "loops")
 
 
@@ -211,3 +215,4 @@ def test_rolls_of_a_computed_array_are_not_stored():
 
     u = np.random.default_rng(0).standard_normal((200, 200), np.float32)
     assert agrees(step, u).temporary_bytes < 1.1 * u.nbytes
+    assert agrees(lambda u: step(u).at[3, 4].add(1), u).temporary_bytes < 1.1 * u.nbytes

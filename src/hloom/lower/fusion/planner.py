@@ -186,7 +186,8 @@ class _Planner:
         if in_step and times <= 1 and interleaves(instruction, self.policy):
             return None
         cost, storing = self.costs.element[instruction], self.costs.storing(instruction)
-        if in_pieces(instruction, self.policy) and (times > 1 or cost > storing or isinstance(op, ops.Pad)):
+        is_repeated = times > 1.01  # a probe of a few elements does not count
+        if in_pieces(instruction, self.policy) and (is_repeated or cost > storing or isinstance(op, ops.Pad)):
             return "cheaper to write piece by piece"
         if cost * (times - 1) > storing:
             return f"would be computed {times:.3g} times"
