@@ -91,6 +91,7 @@ QUANTISED = {
         (N, K // 2),
         (N, 1),
     ),
+    "powers and quotients": (lambda q, s: (((jnp.int8(1) << q) + 100 // q) * s).T, np.int8, (N, K), (N, 1)),
     "codes": (lambda q, s: (decoded(q, 1) * s).reshape(K, N), np.uint8, (16, 16, N), (16, 1, N)),
     "codes by rows": (lambda q, s: (decoded(q, 1) * s).T, np.uint8, (N, K // 2), (N, 1)),
     "eighths of words": (

@@ -17,6 +17,8 @@ from hloom.loops.nodes import Buffer, Expr
 from hloom.loops.statements import Store
 from hloom.records import record
 
+USUAL_TRIPS = 50
+"""What a loop is taken to make, if it does not say."""
 Homes = Callable[[Buffer], Buffer]
 """For each buffer that some code names, the one whose memory is meant."""
 
@@ -323,6 +325,11 @@ class Program:
 
     def home(self, buffer: Buffer) -> Buffer:
         return self.storage.get(buffer, buffer)
+
+
+def trips_of(step: Control) -> int:
+    """How often its blocks may be expected to run."""
+    return (step.most_trips or USUAL_TRIPS) if isinstance(step, Loop) else 1
 
 
 def steps_in(steps: Sequence[Step]) -> Iterator[Step]:

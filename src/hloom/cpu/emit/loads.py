@@ -123,7 +123,7 @@ def _stretched(emitter: ValueEmitter, moving: Expr, place: memory.Place, scope: 
     pace = stride_in(moving.args[0], scope.lanes.variable) if moving.op is prim.FLOORDIV else None
     if not pace or not 0 < pace < moving.divisor or scope.lanes.mask or type is BOOL:
         return None
-    if emitter.varying & moving.free != {scope.lanes.variable}:
+    if emitter.varying & moving.free != {scope.lanes.variable} or not target.is_x86:  # Arm has no masks
         return None
     word = type if type.bytes >= WORD_BYTES else Type.U32
     span, register = (lanes - 1) * pace // moving.divisor + 2, target.vector_bytes // word.bytes

@@ -12,8 +12,8 @@ from hloom.cpu.emit import x86
 from hloom.loops.nodes import BOOL, Buffer, Type
 
 MOST_INTERLEAVED = 4
-_SHORT_RECORD_BYTES = 8
 """Up to this stride, whole records are moved and shuffled. Beyond it, lanes are gathered."""
+_SHORT_RECORD_BYTES = 8
 CACHE_LINE = 64
 BLOCK_BITS = 128
 """Shuffles within so many bits are cheap on every target."""

@@ -50,8 +50,6 @@ _NEIGHBOURS = 4.0
 _CHAIN = 3.0
 """Each step of a scalar fold waits for the one before."""
 _KERNEL = 30
-USUAL_TRIPS = 50
-"""What a loop is taken to make, if it does not say."""
 
 
 @record

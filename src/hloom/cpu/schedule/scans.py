@@ -27,9 +27,8 @@ def schedule_scan(step: Scan, machine: Machine) -> Nest:
     vector = others[-1] if step.along is not step.variables[-1] else None
     native = native_lanes(walk(step.expressions), machine.target)
     weight = len(walk(step.combiner.function.results))
-    repays = extent(step.along) >= 2 * native or (
-        weight <= LIGHT_COMBINER and extent_of(others) >= MANY_LINES
-    )
+    repays = extent(step.along) >= 2 * native
+    repays |= weight <= LIGHT_COMBINER and extent_of(others) >= MANY_LINES
     repays &= all(step.along in each.free for each in step.elements)
     if vector is None and native > 1 and repays and (step.combiner.reorderable or step.combiner.picks):
         lanes = min(native, power_of_two(extent(step.along)))

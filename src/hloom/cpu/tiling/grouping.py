@@ -10,21 +10,17 @@ from dataclasses import replace
 from functools import cache
 
 from hloom.backend.items import Branching, Item
-from hloom.cpu.schedule.costs import CACHE_BYTES, THREADED_CYCLES, USUAL_TRIPS, Machine
+from hloom.cpu.schedule.costs import CACHE_BYTES, THREADED_CYCLES, Machine
 from hloom.cpu.schedule.nests import is_balanced
 from hloom.cpu.schedule.repeats import Scheduler
 from hloom.cpu.tiling.kernels import Kernel, Usage
 from hloom.cpu.tiling.preparation import Level, outermost_place, prepare
 from hloom.cpu.tiling.stages import Stage, alignment
 from hloom.loops.nodes import Buffer
-from hloom.loops.program import Control, External, Loop, Program, Step, Swap, steps_in
+from hloom.loops.program import Control, External, Loop, Program, Step, Swap, steps_in, trips_of
 
 LOOK_BACK = 6
 MOST_KERNELS = 24
-
-
-def trips_of(step: Control) -> int:
-    return (step.most_trips or USUAL_TRIPS) if isinstance(step, Loop) else 1
 
 
 def touched_by(step: Step, program: Program) -> set[Buffer]:

@@ -10,11 +10,11 @@ from functools import partial
 from hloom.backend.items import Branching, Item
 from hloom.cpu.schedule.costs import CACHE_BYTES, Machine
 from hloom.cpu.tiling.bypass import bypass_caches
-from hloom.cpu.tiling.grouping import group, touched_by, trips_of
+from hloom.cpu.tiling.grouping import group, touched_by
 from hloom.cpu.tiling.prefetch import Hinted, fetch_ahead
 from hloom.cpu.tiling.stages import Stage
 from hloom.loops.nodes import Buffer
-from hloom.loops.program import Program, steps_in
+from hloom.loops.program import Program, steps_in, trips_of
 
 TILE_BYTES = 96 << 10
 SLEEPING_CYCLES = 500_000

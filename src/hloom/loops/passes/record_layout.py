@@ -16,7 +16,7 @@ from hloom.loops import prim
 from hloom.loops.functions import extent_of, rewrite
 from hloom.loops.index import stride_in
 from hloom.loops.nodes import Buffer, Expr, counter
-from hloom.loops.program import Control, Copy, Loop, Map, Program, Step
+from hloom.loops.program import Control, Copy, Map, Program, Step, trips_of
 from hloom.loops.spaces import extent, split
 from hloom.loops.statements import Store
 from hloom.records import record
@@ -28,10 +28,10 @@ SHUFFLING = 0.15
 TRANSPOSING = 0.7
 """...and moving each field of whole records."""
 CAUTION = 1.5
+"""How many times over the gain must repay the loss, as both are rough."""
 LEAST_GAIN = 1024
 BLOCKS = (*range(256, 63, -16), *range(248, 63, -16))
 """Records in a block, the best first. The kernels of a stage then take turns on a block, on one thread."""
-USUAL_TRIPS = 50
 
 
 @record
@@ -64,9 +64,8 @@ def _weighted(steps: Sequence[Step], runs: int = 1) -> Iterator[tuple[Step, int]
     for step in steps:
         yield step, runs
         if isinstance(step, Control):
-            trips = (step.most_trips or USUAL_TRIPS) if isinstance(step, Loop) else 1
             for block in step.blocks:
-                yield from _weighted(block, runs * trips)
+                yield from _weighted(block, runs * trips_of(step))
 
 
 def _accesses(step: Map) -> list[tuple[Buffer, Expr]]:

@@ -11,7 +11,7 @@ from functools import cache
 import numpy as np
 
 from hloom.cpu.target import Target
-from hloom.ir.module import post_order
+from hloom.ir import post_order
 from hloom.loops import prim
 from hloom.loops.build import bitcast, cast, number_of
 from hloom.loops.functions import rewrite, substitute, walk
@@ -56,14 +56,12 @@ def _table(field: Expr, offset: float) -> tuple[Buffer, int] | None:
     cases = [substitute([field], {byte: integer(n, byte.type)})[0] for n in range(_ENTRIES**2)]
     if any(each.op is not prim.CONST or abs(each.number) >> _DIGITS for each in cases):
         return None
-    by_halves = np.array([each.number for each in cases], np.float32).reshape(_ENTRIES, -1) - np.float32(
-        offset
-    )
+    floats = np.array([each.number for each in cases], np.float32) - np.float32(offset)
+    by_halves = floats.reshape(_ENTRIES, _ENTRIES)
     for place, rows in (0, by_halves), (4, by_halves.T):
         if (rows == rows[0]).all():
-            return Buffer(
-                "field", Type.F32, _ENTRIES, "constant", contents=rows[0].copy().view(np.uint8)
-            ), place
+            contents = rows[0].copy().view(np.uint8)
+            return Buffer("field", Type.F32, _ENTRIES, "constant", contents=contents), place
     return None
 
 
