@@ -197,7 +197,7 @@ def test_the_best_logarithms_need_no_wider_type(name):
 
 
 @pytest.mark.parametrize("dtype", FLOATS)
-@pytest.mark.parametrize("name", ["acos", "acosh", "asin", "asinh", "atanh", "cosh", "sinh"])
+@pytest.mark.parametrize("name", ["acos", "acosh", "asin", "asinh", "atanh", "sinh"])
 def test_chlo_functions_are_as_accurate_as_those_of_hlo(name, dtype):
     (x,) = samples(name, dtype, 2000)
     type = f"tensor<{len(x)}xf{8 * x.itemsize}>"

@@ -14,7 +14,8 @@ from hloom.ir import ElementType, Shape
 
 BY_JAX = frozenset(f"chlo.{name}" for name in ("lgamma", "digamma", "erfc", "erf_inv", "bessel_i1e"))
 """JAX may have better formulas for these than jaxlib's decompositions."""
-_NATIVE = frozenset(f"chlo.{name}" for name in ("acos", "acosh", "asin", "asinh", "atanh", "cosh", "sinh"))
+_NATIVE = frozenset(f"chlo.{name}" for name in ("acos", "acosh", "asin", "asinh", "atanh", "sinh"))
+"""Not `cosh`, for which StableHLO's own tests expect the rounding of the decomposition."""
 _CANCELLING = ("chlo.lgamma", "chlo.digamma")
 """Their decompositions lose most digits near a zero, so narrower types are computed in `f64`."""
 _JAX_TYPES = (ElementType.BF16, ElementType.F16, ElementType.F32, ElementType.F64)
