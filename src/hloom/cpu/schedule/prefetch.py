@@ -70,26 +70,27 @@ def prefetch_rows(
     return rewrite(roots, lambda old, new: prefetching(new, old.buffer, later[old]) if old in later else new)
 
 
-def prefetch_along(roots: Roots, lane: Expr) -> Roots:
-    """For one of several streams in a loop, which is known to go on where its vector ends."""
-
+def _hinted(roots: Roots, is_stream: Callable[[Expr], bool], bytes_ahead: int) -> Roots:
     def change(old: Expr, new: Expr) -> Expr:
-        if new.op is not prim.LOAD or new.buffer.bytes < CACHE_BYTES or stride_in(new.args[0], lane) != 1:
-            return new
-        return prefetching(new, new.buffer, new.args[0] + STREAM_AHEAD // 4 // new.type.bytes)
-
-    return rewrite(roots, change)
-
-
-def prefetch_strands(roots: Roots, buffers: Container[Buffer], bytes_ahead: int) -> Roots:
-    """For loops that are known to go on in order, from each place where they read these buffers."""
-
-    def change(old: Expr, new: Expr) -> Expr:
-        if new.op is not prim.LOAD or new.buffer not in buffers:
+        if new.op is not prim.LOAD or not is_stream(new):
             return new
         return prefetching(new, new.buffer, new.args[0] + bytes_ahead // new.type.bytes)
 
     return rewrite(roots, change)
+
+
+def prefetch_along(roots: Roots, lane: Expr) -> Roots:
+    """For one of several streams in a loop, which is known to go on where its vector ends."""
+
+    def is_stream(load: Expr) -> bool:
+        return load.buffer.bytes >= CACHE_BYTES and stride_in(load.args[0], lane) == 1
+
+    return _hinted(roots, is_stream, STREAM_AHEAD // 4)
+
+
+def prefetch_strands(roots: Roots, buffers: Container[Buffer], bytes_ahead: int) -> Roots:
+    """For loops that are known to go on in order, from each place where they read these buffers."""
+    return _hinted(roots, lambda load: load.buffer in buffers, bytes_ahead)
 
 
 def stream_of(block: Block) -> Store | None:
