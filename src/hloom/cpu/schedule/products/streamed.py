@@ -24,7 +24,7 @@ from hloom.loops.passes.contractions import sums_products, with_totals
 from hloom.loops.passes.unrolling import jammed, unroll, with_fields_unrolled
 from hloom.loops.program import Map
 from hloom.loops.spaces import Roots, Variables, extent, folds_in, fuse
-from hloom.loops.statements import Block, For, Nest, Read, Statement, Store
+from hloom.loops.statements import Block, Compute, For, Nest, Read, Statement, Store
 from hloom.records import record
 
 FEW_ROWS = 8
@@ -151,11 +151,18 @@ def _bands(depth: Variables) -> list[_Bands]:
     return [whole, short] if left_over else [whole]
 
 
+def _partial_sums(total: Expr) -> list[Expr]:
+    return [*_partial_sums(total.args[2]), total] if total.op is prim.FMA else [total]
+
+
 def _sweep(totals: Roots, positions: Roots, at_once: int, sums: Buffer) -> Block:
     """Adds a band's totals to the sums. So many at a time share the matrix's elements."""
     block: list[Statement] = []
     for first in range(0, len(totals), at_once):
-        for new, at in zip(jammed(totals[first : first + at_once]), positions[first:]):
+        group = jammed(totals[first : first + at_once])
+        # Term by term, so that each of the matrix's elements is used up before the next is unpacked.
+        block += [Compute(each) for terms in zip(*map(_partial_sums, group)) for each in terms]
+        for new, at in zip(group, positions[first:]):
             old = variable("sum", sums.type)
             block += [Read(old, sums, at), Store(sums, at, old + new)]
     return block
