@@ -12,7 +12,7 @@ from hloom.ir import Computation, ElementType, Instruction, Shape
 
 T = ElementType
 SIZES = (1, 1, 2, 2, 3, 3, 3, 4, 4, 5, 6, 7, 8, 9, 12, 15, 16, 17, 24, 31, 33, 64, 100)
-ROWS = (1, 3, 12, 24, 64, 100)
+ROWS = (1, 3, 5, 7, 12, 24, 64, 100)
 SMALL = 8
 """The magnitude of fresh values."""
 _KEEPS_BOUND = (

@@ -48,6 +48,14 @@ def concatenated(s, x):
     return s.emit(ops.Concatenate(dim), *s.shuffled(parts))
 
 
+def columns(s, x):
+    """Thin pieces side by side, as the fields of records are."""
+    rows = x.shape.dims[:-1] if x.shape.rank > 1 else x.shape.dims
+    count = min(s.rng.randint(3, 9), s.limit // max(2 * math.prod(rows), 1))
+    parts = [shaped(s, x.shape.type, (*rows, s.pick(1, 1, 1, 2, 3))) for _ in range(count)]
+    return s.emit(ops.Concatenate(len(rows)), *parts) if parts else reversed_(s, x)
+
+
 def broadcast(s, x):
     sizes = [*x.shape.dims, *s.dims(s.pick(1, 1, 2), s.limit // max(1, x.shape.size))]
     places = sorted(s.rng.sample(range(len(sizes)), x.shape.rank))
@@ -73,7 +81,7 @@ def through_tuple(s, x):
 
 VIEWS = {
     transposed: 3, reversed_: 1.5, reshaped: 3, sliced: 3, padded: 2, concatenated: 2, broadcast: 2,
-    bitcast: 0.3, through_tuple: 0.3,
+    columns: 1, bitcast: 0.3, through_tuple: 0.3,
 }  # fmt: skip
 
 

@@ -58,6 +58,7 @@ def policy_for(target: Target, has_lapack: bool = True) -> Policy:
         least_fused_fold=32,  # fewer results cannot fill the lanes, so the fold itself must
         most_stacked=4,  # a dimension so short is unrolled, and the selects dissolve
         most_shuffled=MOST_SHUFFLED,
+        most_fields=32,  # a loop for each piece would visit every cache line again
         least_slab_bytes=4096,  # from a page on, a copy is no nearer in the cache than its source
     )
 

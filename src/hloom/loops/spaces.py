@@ -27,11 +27,11 @@ def regroup(variables: Variables, roots: Sequence[Expr]) -> tuple[Variables, Roo
 def split(variables: Variables, roots: Roots) -> tuple[Variables, Roots]:
     while True:
         cuts = (
-            (atom, each.divisor // factor)
+            (atom, each.divisor // abs(factor))
             for each in walk(roots)
             if each.op in (prim.FLOORDIV, prim.FLOORMOD)
             for atom, factor in terms_of(each.args[0])[0].items()
-            if atom in variables and 0 < factor < each.divisor and each.divisor % factor == 0
+            if atom in variables and abs(factor) < each.divisor and each.divisor % factor == 0
         )
         cut = next(((v, inner) for v, inner in cuts if extent(v) % inner == 0 and extent(v) > inner), None)
         if cut is None:

@@ -18,7 +18,7 @@ from hloom.loops.statements import Store
 from hloom.lower import scalar
 from hloom.lower.combiners import function_of
 from hloom.lower.fourier import fourier_steps
-from hloom.lower.fusion.costs import in_pieces
+from hloom.lower.fusion.costs import in_pieces, joins_fields
 from hloom.lower.fusion.planner import Placement
 from hloom.lower.fusion.sizes import fits_registers, size_of
 from hloom.lower.policy import Policy
@@ -123,6 +123,8 @@ class Kernels:
         buffers = self.outputs(instruction, self.placement.stored[instruction])
         if not size_of(instruction):
             pass
+        elif joins_fields(instruction, self.policy):
+            self._store_fields(instruction, buffers[0])
         elif in_pieces(instruction, self.policy):
             self._store_pieces(instruction, buffers[0])
         elif cumulative_dim(instruction):
@@ -168,6 +170,15 @@ class Kernels:
                 stores = (Store(home.buffer, flatten(at, dims), values(filler, ())) for at in places)
                 values.add(Map(_variables(index), tuple(stores), partial=True), pad)
         values.bind(pad, [home.buffer])
+
+    def _store_fields(self, instruction: Instruction, buffer: Buffer) -> None:
+        op, dims, values = instruction.op, instruction.shape.dims, self.values
+        assert isinstance(op, ops.Concatenate)
+        values.begin_step()
+        row = counters(dims[: op.dimension])
+        places = [(*row, *field) for field in every_index(dims[op.dimension :])]
+        stores = (Store(buffer, flatten(at, dims), values(instruction, at)) for at in places)
+        values.add(Map(_variables(row), tuple(stores)), instruction)
 
     def _store_pieces(self, instruction: Instruction, buffer: Buffer) -> None:
         op, dims, values = instruction.op, instruction.shape.dims, self.values

@@ -82,5 +82,7 @@ class Policy:
     """A concatenation of up to so many layers is computed by selects..."""
     most_shuffled: int
     """...as is one of up to so many operands, if it has no more than this size."""
+    most_fields: int = 0
+    """Pieces that are no wider than `most_stacked` are written by one loop, if a row has at most so many."""
     least_slab_bytes: int
     """A contiguous dynamic slice of this size is always read where it lies."""

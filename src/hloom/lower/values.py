@@ -64,7 +64,14 @@ class Registers:
             )
             if not first.type.is_float:
                 self.buffer.bounds = min(e.lo for e in self.elements), max(e.hi for e in self.elements)
-            self.block.stores += tuple(Store(self.buffer, integer(n), e) for n, e in enumerate(self.elements))
+            if all(each.op is prim.CONST for each in self.elements):
+                size = first.type.bytes
+                parts = ((each.number % 256**size).to_bytes(size, "little") for each in self.elements)
+                self.buffer.kind, self.buffer.contents = "constant", np.frombuffer(b"".join(parts), np.uint8)
+            else:
+                self.block.stores += tuple(
+                    Store(self.buffer, integer(n), e) for n, e in enumerate(self.elements)
+                )
         return self.buffer
 
 

@@ -7,8 +7,8 @@ from hloom.backend.emitter import Emitter
 from hloom.backend.instructions import ELEMENTS, SPELLINGS
 from hloom.ir import post_order
 from hloom.loops import prim
-from hloom.loops.build import bitcast, const
-from hloom.loops.complexes import Complex, is_packed, pack, unpack
+from hloom.loops.build import bitcast, cast, const
+from hloom.loops.complexes import Complex, pack
 from hloom.loops.nodes import Expr, Type
 
 _HALF_OF = {Type.U64: Type.U32, Type.U128: Type.U64}
@@ -69,8 +69,9 @@ def _whole(real: Expr, imag: Expr) -> Expr | None:
     if real.op is not prim.BITCAST or real.args[0].op is not prim.CAST:
         return None
     (whole,) = real.args[0].args
-    parts = unpack(whole) if is_packed(whole) else None
-    return whole if parts and parts.real is real and parts.imag is imag else None
+    if _HALF_OF.get(whole.type) is not (half := real.args[0].type):
+        return None
+    return whole if imag is bitcast(cast(whole >> half.bits, half), real.type) else None
 
 
 def _selected(emitter: Emitter, node: Expr, code: Code) -> Value | None:

@@ -31,7 +31,7 @@ def load(emitter: ValueEmitter, node: Expr, scope: Scope) -> Value:
     if (position.lo < 0 or position.hi >= buffer.size) and (row := _in_some_row(emitter, node)) is not None:
         return emitter.widened(row, scope.lanes.count if scope.lanes else 1)
     place, inside = emitter.place(buffer, position, scope), None
-    mask = scope.lanes.mask if scope.lanes and place.lanes > 1 else None
+    mask = emitter.mask_for(place, scope)
     if position.lo < 0 or position.hi >= buffer.size:
         wide = "i64" if buffer.size >= 1 << 31 else None
         inside = code.binary("icmp ult", emitter.widened(position, place.lanes, wide), buffer.size)
@@ -47,7 +47,7 @@ def load(emitter: ValueEmitter, node: Expr, scope: Scope) -> Value:
     if mask and not inside and (first := _lanes_just_stored(emitter, node, place, scope)):
         return memory.load_first(code, place, first)
     mask = code.both(mask, inside)
-    if mask and place.stride >= 1 and _has_no_masks(place, emitter.target):
+    if mask and (place.stride >= 1 or place.stride == -1) and _has_no_masks(place, emitter.target):
         return _whole_where_it_fits(code, place, mask)
     return memory.load(code, place, mask)
 
@@ -67,12 +67,12 @@ def _lanes_just_stored(emitter: ValueEmitter, node: Expr, place: memory.Place, s
     """Of one short row that a loop's state picks. Its last trip is likely to have stored that, in pieces."""
     assert scope.lanes
     is_picked = node.free == {scope.lanes.variable} and place.start.ref.startswith("%") and place.stride == 1
-    return scope.lanes.active if is_picked and not emitter.target.masks_narrow_lanes else None
+    return emitter.in_pieces(place, scope) if is_picked else None
 
 
 def _has_no_masks(place: memory.Place, target: Target) -> bool:
     """Whether a masked load would take a branch for each lane."""
-    return place.buffer.type.bytes < WORD_BYTES and (place.stride != 1 or not target.masks_narrow_lanes)
+    return place.buffer.type.bytes < WORD_BYTES and (abs(place.stride) != 1 or not target.masks_narrow_lanes)
 
 
 def _near_the_buffer(code: Code, place: memory.Place) -> memory.Place:
@@ -84,10 +84,11 @@ def _near_the_buffer(code: Code, place: memory.Place) -> memory.Place:
 
 def _whole_where_it_fits(code: Code, place: memory.Place, mask: Value) -> Value:
     """Only a vector that crosses an end of the buffer needs its mask to load."""
-    span = (place.lanes - 1) * place.stride + 1
+    span = (place.lanes - 1) * abs(place.stride) + 1
     if span > place.buffer.size:
         return memory.load(code, place, mask)
-    fits = code.binary("icmp ule", place.start, place.buffer.size - span)
+    lowest = place.start if place.stride > 0 else code.binary("sub", place.start, span - 1)
+    fits = code.binary("icmp ule", lowest, place.buffer.size - span)
     plain, masked = code.nested(), code.nested()
     whole = memory.load(plain, place, None)
     values = (
@@ -104,6 +105,7 @@ def _apart(emitter: ValueEmitter, node: Expr, place: memory.Place, scope: Scope)
     if 1 < place.stride <= memory.MOST_INTERLEAVED:
         return _field(emitter, node, place, scope)
     is_short = memory.is_short_record(place.stride, place.buffer.type)
+    is_short &= abs(place.stride) <= memory.MOST_INTERLEAVED or node not in emitter.windows()
     if is_short and not scope.lanes.mask and (field := _field(emitter, node, place, scope)):
         return field
     moving = _moving(emitter, node.args[0])

@@ -181,8 +181,6 @@ def store_records(code: Code, place: Place, fields: Sequence[Value], mask: Value
     """One value for each of the `stride` fields of the lanes' records. A number stands for so many lanes."""
     order = [field * place.lanes + lane for lane in range(place.lanes) for field in range(len(fields))]
     whole, spread = _records(code, place, None if isinstance(mask, int) else mask)
-    if place.buffer.type is BOOL:
-        fields = [code.resize(each, "i8", signed=False) for each in fields]
     value = code.shuffle(code.concatenate(fields), None, order)
     if isinstance(mask, int):
         store_first(code, whole, value, mask * len(fields))

@@ -12,12 +12,11 @@ from hloom.backend.emitter import Scope
 from hloom.backend.instructions import ELEMENTS, IN_MEMORY
 from hloom.cpu.emit import loads, memory, outlining, x86
 from hloom.cpu.emit.interleaved import windows_of
+from hloom.cpu.emit.stores import store_all
 from hloom.cpu.emit.values import ValueEmitter
-from hloom.cpu.policy import STACK_BUFFER_BYTES
 from hloom.cpu.target import Target
 from hloom.loops import prim
 from hloom.loops.functions import Function, walk
-from hloom.loops.index import stride_in
 from hloom.loops.nodes import INDEX, Buffer, Expr
 from hloom.loops.program import Homes
 from hloom.loops.statements import (
@@ -71,12 +70,11 @@ def emit(
     for name, value in zip((FIRST, LAST, TASK), span):
         emitter.bind(name, value, emitter.top)
     emitter.block(block, emitter.top)
-    if emitter.has_bypassed:
+    if any(isinstance(each, Store) and each.bypasses for each in statements_in(block)):
         x86.order_stores(code)
 
 
 class StatementEmitter(ValueEmitter):
-    has_bypassed = False
     reread: Set[Buffer] = frozenset()
     """The buffers that `Read` statements name."""
 
@@ -131,14 +129,9 @@ class StatementEmitter(ValueEmitter):
         place = self.place(read.buffer, read.position, scope)
         if read.position is LANE:
             return memory.load(scope.code, place, None)
-        if (first := self._in_pieces(scope, place)) and place.stride == 1:
+        if (first := self.in_pieces(place, scope)) and place.stride == 1:
             return memory.load_first(scope.code, place, first)
-        return memory.load(scope.code, place, _mask(scope, place))
-
-    def _in_pieces(self, scope: Scope, place: memory.Place) -> int | None:
-        """So many lanes go without a mask. Before AVX-512, a masked store is slow on AMD; Arm has none."""
-        is_cut = scope.lanes and _mask(scope, place) and not self.target.masks_narrow_lanes
-        return scope.lanes.active if scope.lanes and is_cut else None
+        return memory.load(scope.code, place, self.mask_for(place, scope))
 
     def _nested(self, block: Block, scope: Scope) -> Code:
         return self.block(block, scope.within(scope.code.nested()))
@@ -176,58 +169,7 @@ class StatementEmitter(ValueEmitter):
             self(store.value)
             if store.position.op is not prim.CONST:
                 self.place(store.buffer, store.position, scope)
-        left = {(store.buffer, store.position): store for store in stores}
-        for store in stores:
-            if left.get((store.buffer, store.position)) is not store:
-                continue
-            place, element = self.place(store.buffer, store.position, scope), ELEMENTS[store.buffer.type]
-            width = stride_in(store.position, scope.lanes.variable) if scope.lanes else None
-            fields = (
-                [(store.buffer, store.position + n) for n in range(width)] if width and 1 < width <= 4 else []
-            )
-            first = self._in_pieces(scope, place)
-            if store.position is LANE:
-                memory.store(scope.code, place, self.widened(store.value, place.lanes, element), None)
-            elif fields and all(field in left for field in fields):
-                values = [self.widened(left.pop(field).value, place.lanes, element) for field in fields]
-                memory.store_records(scope.code, place, values, first or self._store_mask(scope, place))
-            elif first and place.stride == 1 and not self._fills_the_end(store, place):
-                memory.store_first(scope.code, place, self.widened(store.value, place.lanes, element), first)
-            elif store.bypasses and place.stride == 1 and not _mask(scope, place):
-                self._bypass(store, place, scope.code)
-            else:
-                mask = None if self._fills_the_end(store, place) else self._store_mask(scope, place)
-                value = self.widened(store.value, place.lanes, element)
-                memory.store(scope.code, place, value, mask, self._would_be_masked(store))
-
-    def _would_be_masked(self, store: Store) -> bool:
-        """LLVM stores a choice between a new value and the old one with a mask, unless that is volatile."""
-        if store.value.op is not prim.SELECT or self.target.masks_narrow_lanes:
-            return False
-        home = self.home_of(store.buffer)
-        olds = (each for each in store.value.args[1:] if each.op in (prim.LOAD, prim.PREFETCH, prim.VAR))
-        keeps = any(each.op is prim.VAR or self.home_of(each.buffer) is home for each in olds)
-        return keeps and home.kind != "local" and home.bytes > STACK_BUFFER_BYTES
-
-    def _bypass(self, store: Store, place: memory.Place, code: Code) -> None:
-        value = self.widened(store.value, place.lanes, ELEMENTS[store.buffer.type])
-        value = code.resize(value, "i8", signed=False) if value.element == "i1" else value
-        x86.store_past_caches(code, place.address(code), value, place.align, self.target)
-        self.has_bypassed = True
-
-    def _store_mask(self, scope: Scope, place: memory.Place) -> Value | None:
-        """Hidden from LLVM 22, which writes the wide value if it sees that a narrowing store has one lane."""
-        mask, type, code = _mask(scope, place), place.buffer.type, self.top.code
-        if mask is None or type.is_float or type.bytes >= 8 or self.target.vector_bytes < 64:
-            return mask
-        if scope.lanes and scope.lanes.active and scope.lanes.active % 2 == 0:
-            return mask
-        return scope.code.both(mask, code.splat(x86.hidden(code.frame, True), mask.lanes))
-
-    def _fills_the_end(self, store: Store, place: memory.Place) -> bool:
-        """Whether the masked lanes, if any, would land in the buffer's padding."""
-        lanes = self.home(store.position).lanes if self.ends_in_padding(place) else None
-        return bool(lanes and lanes.active and int(place.start.ref) + lanes.active == store.buffer.size)
+        store_all(self, stores, scope)
 
     def _active(self, condition: Expr, scope: Scope) -> Value | None:
         assert scope.lanes
@@ -298,7 +240,3 @@ class StatementEmitter(ValueEmitter):
         memory.store(code, end, value, None)
         added = code.resize(code.intrinsic("ctpop", bits, bits), count.element)
         memory.store(code, counter, code.binary("add", count, added), None)
-
-
-def _mask(scope: Scope, place: memory.Place) -> Value | None:
-    return scope.lanes.mask if scope.lanes and place.lanes > 1 else None

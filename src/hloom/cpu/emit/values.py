@@ -74,6 +74,14 @@ class ValueEmitter(Emitter):
             return memory.Place(buffer, pointer, self(shared + lanes.first * stride), lanes.count, stride)
         return memory.Place(buffer, pointer, self(shared), lanes.count, offsets=self(linear(varying.items())))
 
+    def mask_for(self, place: memory.Place, scope: Scope) -> Value | None:
+        return scope.lanes.mask if scope.lanes and place.lanes > 1 else None
+
+    def in_pieces(self, place: memory.Place, scope: Scope) -> int | None:
+        """So many lanes go without a mask. Before AVX-512, a masked store is slow on AMD; Arm has none."""
+        is_cut = self.mask_for(place, scope) and not self.target.masks_narrow_lanes
+        return scope.lanes.active if scope.lanes and is_cut else None
+
     def ends_in_padding(self, place: memory.Place) -> bool:
         """Whether a whole vector may be moved. LLVM keeps no buffer in registers that meets a mask."""
         home = self.home_of(place.buffer)

@@ -7,7 +7,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from hloom.cpu.emit.interleaved import windows_of
+from hloom.cpu.emit.interleaved import is_whole_record, lane_offsets, runs_of, window_starts, windows_of
 from hloom.cpu.emit.memory import MOST_INTERLEAVED
 from hloom.cpu.target import Target
 from hloom.loops import prim
@@ -15,6 +15,7 @@ from hloom.loops.functions import extent_of, walk
 from hloom.loops.index import stride_in
 from hloom.loops.nodes import BOOL, CLOSED, INDEX, Buffer, Expr, Type
 from hloom.loops.spaces import extent, power_of_two
+from hloom.loops.statements import Store
 from hloom.records import record
 
 THREADED_CYCLES = 30_000
@@ -106,15 +107,15 @@ class Estimate:
     def __init__(
         self,
         nodes: Sequence[Expr],
-        stored_at: Sequence[Expr],
+        stores: Sequence[Store],
         lanes: int,
         order: Sequence[Expr],
         machine: Machine | None = None,
     ) -> None:
-        self.lanes, self.size, self._stored_at, self._order, self._machine = (
+        self.lanes, self.size, self._stores, self._order, self._machine = (
             lanes,
             len(nodes),
-            stored_at,
+            stores,
             order,
             machine,
         )
@@ -150,16 +151,41 @@ class Estimate:
             -(-extent(each) // self.lanes) if each in vectors else extent(each) for each in loops
         )
 
-    def _access(self, position: Expr, vectors: frozenset[Expr], load: Expr | None = None) -> float:
-        cost = 0.6
+    def _lanes_along(self, variable: Expr) -> int:
+        return min(self.lanes, power_of_two(extent(variable)))
+
+    def _storing(self, vectors: frozenset[Expr]) -> float:
+        total, runs = 0.0, {name: runs_of(self._stores, name) for name in vectors}
+        for store in self._stores:
+            cost = 0.6
+            for variable in store.position.free & vectors:
+                stride, lanes = stride_in(store.position, variable) or 0, self._lanes_along(variable)
+                fields = len(runs[variable].get(store, [store]))
+                if stride == -1 or is_whole_record(fields, stride):
+                    cost = 1.0 if stride == 1 else 2.0
+                elif fields > 1:
+                    cost = 1 + lanes * len(window_starts(fields, store.buffer.type, lanes)[1]) / fields
+                else:
+                    cost = 4 + lanes * _SCATTERED_LANE
+            total += cost * self._times(store.position.free, vectors)
+        return total
+
+    def _loading(self, load: Expr, vectors: frozenset[Expr]) -> float:
+        cost, (position,) = 0.6, load.args
         for variable in position.free & vectors:
-            stride, lanes = stride_in(position, variable), min(self.lanes, power_of_two(extent(variable)))
+            stride, lanes = stride_in(position, variable), self._lanes_along(variable)
             if stride is not None and -1 <= stride <= MOST_INTERLEAVED:
                 cost = 1.0 if stride == 1 else 2.0
+            elif (
+                stride is None
+                and extent(variable) <= lanes
+                and lane_offsets(load, variable, range(extent(variable)))
+            ):
+                cost = 2.0
             elif load in self._windows:
                 cost = (4 + lanes * (1.2 if stride is None else 0.6)) / self._sharers[self._windows[load]]
             else:
-                cost = 4 + lanes * (_SCATTERED_LANE if load is None else _GATHERED_LANE)
+                cost = 4 + lanes * _GATHERED_LANE
         return cost * self._times(position.free, vectors)
 
     def _packing(self, load: Expr, vectors: frozenset[Expr]) -> float:
@@ -172,12 +198,12 @@ class Estimate:
         return (count + _KERNEL) / trips + self._times(load.free, vectors) if is_reused else math.inf
 
     def worth_packing(self, vectors: frozenset[Expr]) -> list[Expr]:
-        return [e for e in self._loads if self._packing(e, vectors) < self._access(e.args[0], vectors, e)]
+        return [e for e in self._loads if self._packing(e, vectors) < self._loading(e, vectors)]
 
     def cycles(self, vectors: frozenset[Expr]) -> float:
         total = sum(cost * self._times(free, vectors) for free, cost in self._arithmetic.items())
-        total += sum(self._access(position, vectors) for position in self._stored_at)
-        total += sum(min(self._access(e.args[0], vectors, e), self._packing(e, vectors)) for e in self._loads)
+        total += self._storing(vectors)
+        total += sum(min(self._loading(e, vectors), self._packing(e, vectors)) for e in self._loads)
         for fold in self.folds:
             steps = self._times(fold.free | frozenset(fold.folding.variables), vectors)
             weight = len(fold.initial)

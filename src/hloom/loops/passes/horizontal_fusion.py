@@ -12,7 +12,7 @@ from dataclasses import dataclass
 
 from hloom.loops import prim
 from hloom.loops.functions import rewrite, substitute, walk
-from hloom.loops.index import flatten
+from hloom.loops.index import flatten, stride_in, terms_of
 from hloom.loops.nodes import INDEX, Buffer, Expr
 from hloom.loops.passes.sibling_folds import in_one_pass, lone_fold
 from hloom.loops.program import Control, Map, Program, Step, steps_in
@@ -21,6 +21,7 @@ from hloom.loops.statements import Store
 
 LOOK_BACK = 8
 MOST_NODES = 800
+MOST_FIELDS = 32
 MOST_STREAMS = 16
 """Arrays that one loop walks through. More would crowd each other out of the first cache."""
 
@@ -110,7 +111,22 @@ def _fit(early: _Plain, late: _Plain) -> bool:
     shared = {buffer for buffer in mine & theirs if buffer.size == early.position.hi + 1}
     # A buffer that only one side reads out of place could no longer be overwritten by the other.
     crossed = (early.shifted ^ late.shifted) & mine & theirs
-    return bool(shared) and not crossed and sum(buffer.size > 1 for buffer in mine | theirs) <= MOST_STREAMS
+    return (
+        bool(shared or _read_neighbours(early.step, late.step))
+        and not crossed
+        and sum(buffer.size > 1 for buffer in mine | theirs) <= MOST_STREAMS
+    )
+
+
+def _read_neighbours(early: Map, late: Map) -> bool:
+    """Whether they take fields of the same records."""
+    bases = {(load.buffer, load.args[0] - terms_of(load.args[0])[1]) for load in early.loads if load.free}
+    loads = substitute(late.loads, dict(zip(late.variables, early.variables)))
+    return any(
+        (load.buffer, load.args[0] - terms_of(load.args[0])[1]) in bases
+        and 1 < (stride_in(load.args[0], early.variables[-1]) or 0) <= MOST_FIELDS
+        for load in loads
+    )
 
 
 def _together(early: _Plain, late: _Plain, readers: Counter[Buffer]) -> Map:

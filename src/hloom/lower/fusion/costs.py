@@ -12,6 +12,7 @@ from hloom.lower import scalar
 from hloom.lower.fusion.legality import Legality
 from hloom.lower.fusion.sizes import fold_length, size_of
 from hloom.lower.policy import Policy
+from hloom.lower.rules.elements import dims_of
 from hloom.lower.rules.scans import cumulative_dim
 
 _EDGE_SHARE = 1 / 32
@@ -31,6 +32,16 @@ def in_pieces(instruction: Instruction, policy: Policy) -> bool:
     if not isinstance(op, ops.Concatenate) or is_stack(instruction, policy):
         return False
     return size_of(instruction) > policy.most_shuffled or len(instruction.operands) > policy.most_stacked
+
+
+def joins_fields(instruction: Instruction, policy: Policy) -> bool:
+    """A concatenation of thin columns. If it is stored, one loop writes all of them, a row at a time."""
+    op, dims = instruction.op, dims_of(instruction)
+    if not isinstance(op, ops.Concatenate) or not in_pieces(instruction, policy):
+        return False
+    widths = [math.prod(each.shape.dims[op.dimension :]) for each in instruction.operands]
+    is_thin = max(widths) <= policy.most_stacked and sum(widths) <= policy.most_fields
+    return is_thin and math.prod(dims[: op.dimension]) > policy.register_elements
 
 
 def interleaves(instruction: Instruction, policy: Policy) -> bool:

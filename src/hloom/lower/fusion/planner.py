@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 from hloom import ops
 from hloom.ir import Instruction
 from hloom.loops.functions import UNROLLED_FOLD
-from hloom.lower.fusion.costs import Costs, in_pieces, interleaves, is_addressing, is_stack
+from hloom.lower.fusion.costs import Costs, in_pieces, interleaves, is_addressing, is_stack, joins_fields
 from hloom.lower.fusion.legality import Legality
 from hloom.lower.fusion.order import overwritten, under_reshapes, views_of
 from hloom.lower.fusion.sizes import fold_length, in_registers, size_of
@@ -49,6 +49,8 @@ _IN_PLACE = ops.Reshape, ops.GetTupleElement, ops.EachElement
 def _pattern(instruction: Instruction, slot: int, kernel: Instruction, policy: Policy) -> tuple[object, int]:
     """Equal for operands that are read at the same indices, and so computed once."""
     op = instruction.op
+    if instruction is kernel and joins_fields(instruction, policy):
+        return instruction, instruction.operands[slot].shape.size
     if (isinstance(op, ops.Gather) and slot) or (
         isinstance(op, ops.Concatenate) and is_stack(instruction, policy)
     ):
@@ -87,6 +89,8 @@ class _Planner:
         self.maps: set[Instruction] = set()
         self.with_fold: set[Instruction] = set()
         self.ways: dict[tuple[int, object, int], int] = {}
+        self.in_step = {0}
+        """The ways that walk through a value as the kernel does through its result, or backwards."""
         for instruction in reversed(order):
             self._decide(instruction)
 
@@ -180,7 +184,8 @@ class _Planner:
             return "its consumer's kernel is large enough"
         if self._needs_own_loop(instruction, uses):
             return "needs a loop of its own"
-        times, in_step = sum(uses.values()) / size, all(way == 0 and k in self.maps for k, way in uses)
+        times = sum(uses.values()) / size
+        in_step = all(way in self.in_step and kernel in self.maps for kernel, way in uses)
         if not in_step and op.POINTWISE and any(interleaves(x, self.policy) for x in instruction.operands):
             return "interleaves its operands"
         if in_step and times <= 1 and interleaves(instruction, self.policy):
@@ -269,6 +274,8 @@ class _Planner:
                 new = self.ways.setdefault(
                     (way, *_pattern(instruction, slot, kernel, self.policy)), len(self.ways) + 1
                 )
+                if isinstance(instruction.op, ops.Reverse) and way in self.in_step:
+                    self.in_step.add(new)
                 theirs[kernel, new] = self.costs.reads(
                     instruction, slot, count, instruction in self.placement.stored
                 )

@@ -74,7 +74,7 @@ def _fold_lanes(fold: Expr, length: int, native: int) -> int:
 
 def _choose(step: Map, machine: Machine) -> _Choice:
     variables, native = step.variables, native_lanes(step.nodes, machine.target)
-    estimate = Estimate(step.nodes, [store.position for store in step.stores], native, variables, machine)
+    estimate = Estimate(step.nodes, step.stores, native, variables, machine)
     outers = [frozenset([each]) for each in reversed(variables[-3:])] + [frozenset()]
     options = [_with_fold_vectors(estimate, each) for each in outers] if native > 1 else outers[-1:]
     vectors = min(options, key=estimate.cycles)

@@ -48,7 +48,7 @@ def in_whole_periods(step: Map) -> tuple[Map, Map] | None:
         if each.op is not prim.FLOORMOD or each.divisor > MOST_INTERLEAVED or len(each.free) != 1:
             continue
         (name,), period = each.free, each.divisor
-        if name not in step.variables or stride_in(each.args[0], name) != 1:
+        if name not in step.variables or stride_in(each.args[0], name) not in (1, -1):
             continue
         rest = extent(name) % period
         if rest and extent(name) > LEAST_ROUNDS * period:

@@ -17,6 +17,10 @@ UNROLLED_ROW = 32
 UNROLLED_GATHERED_ROW = 12
 UNROLLED_WINDOW = 27
 UNROLLED_NODES = 800
+MOST_FIELDS = 24
+LEAST_RECORDS = 32
+LEAST_RECORD_ELEMENTS = 1 << 13
+"""Fewer do not repay compiling the longer code."""
 MOST_JAMMED = 8
 LEAST_JAMMED_FOLD = 256
 
@@ -50,9 +54,23 @@ def unroll_short(step: Map) -> Map:
     return step.rebuilt(roots, tuple(kept))
 
 
+def _as_records(step: Map) -> Map | None:
+    """With a longer row written out too. Its tests and patterns dissolve, but each row must be turned."""
+    if len(step.variables) < 2 or step.folds:
+        return None
+    *others, row, field = step.variables
+    if extent(field) * len(step.stores) > MOST_FIELDS or extent(field) * len(step.nodes) > UNROLLED_NODES:
+        return None
+    if extent(row) < LEAST_RECORDS or extent_of(step.variables) < LEAST_RECORD_ELEMENTS:
+        return None
+    return step.rebuilt(unroll(step.expressions, field), (*others, row))
+
+
 def with_short_loops_unrolled(step: Map) -> list[Map]:
     """Ways to choose from. Copies of a long fold make one pass, unless their loop does better in lanes."""
     unrolled = unroll_short(step)
+    if records := _as_records(unrolled):
+        return [unrolled, records]
     if len(step.folds) != 1 or len(unrolled.folds) < 2:
         return [unrolled]
     if extent_of(step.folds[0].folding.variables) < LEAST_JAMMED_FOLD:

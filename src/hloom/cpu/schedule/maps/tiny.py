@@ -32,6 +32,8 @@ def _batch(step: Map, most: int) -> Variables:
     if len(variables) < 3 or extent_of(variables) <= most or len(step.nodes) > MOST_BATCHED_NODES:
         return ()
     height, width = map(extent, variables[-2:])
+    if 2 * height * width > most and width != power_of_two(width):
+        return ()  # a row would lie across two registers
     return variables[:-2] if width <= UNROLLED and 2 * UNROLLED < height * width <= most else ()
 
 

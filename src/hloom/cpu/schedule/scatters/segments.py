@@ -97,7 +97,8 @@ def schedule_segments(scatter: Scatter, cycles: float, machine: Machine) -> list
     slot = flatten(space, [extent(each) for each in space])
     packs, elements = _in_sorted_order(tuple(roots), update, tables.order, slot, machine)
     sorting = _counting_sort(update, position, condition, chains, tables)
-    adding = Estimate(walk(elements), [slot], lanes, space).cycles(frozenset(space[-1:]))
+    stores = [Store(scatter.buffers[0], slot, elements[0])]
+    adding = Estimate(walk(elements), stores, lanes, space).cycles(frozenset(space[-1:]))
     if adding + size > cycles or 2 * tables.order.bytes + 2 * tables.last.bytes > MOST_PREPARED_BYTES:
         return None
     totals = tuple(
