@@ -121,7 +121,7 @@ def test_an_image_is_turned_in_registers_with_its_channels(dtype, channels):
 def test_edges_that_a_loop_never_reaches_do_not_lengthen_it(length, offsets):
     lane, starts = counter("i", length), Buffer("starts", INDEX, 1, bounds=offsets)
     at = starts[0] + lane
-    covered = [range(name.lo, name.hi + 1) for name, _ in pieces((at <= 562, at >= 0), lane, 8)]
+    covered = [range(name.lo, name.hi + 1) for name, *_ in pieces((at <= 562, at >= 0), lane, 8)]
     assert [n for piece in covered for n in piece] == list(range(length))
 
 

@@ -3,6 +3,7 @@ import pytest
 from accuracy import shape_of
 
 import hloom
+from hloom.cpu.schedule.costs import Machine
 from hloom.cpu.schedule.sorting import schedule_largest, schedule_sort
 from hloom.cpu.target import host
 from hloom.ir import ElementType
@@ -77,6 +78,20 @@ def assert_as_reference(module, arrays, threads=2):
 def test_every_kind_of_key(text, shape):
     arrays = [random_values(text, shape), places(shape)]
     assert_as_reference(sort_module(TOTAL if "f" in text else DESCENDING, arrays), arrays)
+
+
+@pytest.mark.parametrize("shape", [(4,), (1001, 3), (5003, 7)])
+@pytest.mark.parametrize("text", ["pred", "s4", "u8", "u64", "f8e4m3fn", "bf16", "f32", "f64"])
+def test_very_short_rows_need_no_scratch(text, shape):
+    arrays = [random_values(text, shape), places(shape)]
+    module = sort_module(TOTAL if "f" in text else DESCENDING, arrays)
+    assert_as_reference(module, arrays, threads=3)
+    assert not any(each.name == "items" for each in hloom.compile(module).report.temporaries)
+
+
+def test_very_short_rows_by_two_keys():
+    arrays = [random_values("s32", (9001, 5)) >> 30, random_values("u8", (9001, 5)), places((9001, 5))]
+    assert_as_reference(sort_module(LEXICOGRAPHIC, arrays), arrays)
 
 
 @pytest.mark.parametrize("comparator", [ASCENDING, BY_DIFFERENCE], ids=["key", "comparator"])
@@ -218,10 +233,10 @@ def test_the_method_suits_the_shape(rows, length, k, method, nests):
     source, key = Buffer("x", Type.U32, rows * length), Function.of([Type.U32], lambda x: [x])
     outputs = tuple(Buffer("y", type, rows * (k or length)) for type in (Type.U32, Type.I32))
     if k:
-        found = schedule_largest(Largest((source,), outputs, length, k, key), host(), 2)
+        found = schedule_largest(Largest((source,), outputs, length, k, key), Machine(host(), 2))
     else:
         less = Function.of([Type.U32] * 2, lambda a, b: [a < b])
-        found = schedule_sort(Sort((source,), outputs[:1], length, (0,), less, key), host(), 2)
+        found = schedule_sort(Sort((source,), outputs[:1], length, (0,), less, key), Machine(host(), 2))
     assert [method in nest.schedule for nest in found] == [True] * nests
 
 

@@ -11,6 +11,8 @@ from hloom.loops.nodes import Expr
 
 WORTH_DOUBLING = (12, 1 << 14), (18, 1 << 17)
 """From each of these numbers of dependent steps and of elements on, the longer code repays compiling."""
+WIDE = 5
+"""So many nodes for each dependent step keep a processor busy as they are."""
 MOST_NODES = 1500
 MOST_NODES_DOUBLED_TWICE = 400
 
@@ -23,6 +25,8 @@ def chains(nodes: Sequence[Expr], varying: Set[Expr], elements: int, machine: Ma
     for each in nodes:
         depth[each] = max((depth[arg] for arg in each.args), default=0) + (not varying.isdisjoint(each.free))
     steps, elements = max(depth.values()), elements * machine.runs
+    if sum(not varying.isdisjoint(each.free) for each in nodes) >= WIDE * steps:
+        return 1
     # The indices of gathers fill the registers sooner.
     gathers = any(e.op is prim.LOAD and any(stride_in(e.args[0], v) is None for v in varying) for e in nodes)
     count = 1 << sum(steps >= long and elements >= many for long, many in WORTH_DOUBLING[gathers:])

@@ -59,9 +59,9 @@ def schedule(step: Step, machine: Machine) -> list[Nest]:
     from hloom.cpu.schedule import sorting
 
     if isinstance(step, Sort):
-        return sorting.schedule_sort(step, machine.target, machine.threads)
+        return _flattened(sorting.schedule_sort(step, machine), machine)
     assert isinstance(step, Largest)
-    return sorting.schedule_largest(step, machine.target, machine.threads)
+    return _flattened(sorting.schedule_largest(step, machine), machine)
 
 
 def _flattened(parts: Sequence[Map | Nest], machine: Machine) -> list[Nest]:

@@ -10,7 +10,7 @@ from hloom.cpu.schedule.chains import chains
 from hloom.cpu.schedule.costs import BYTES_A_CYCLE, CACHE_BYTES, Estimate, Machine, native_lanes
 from hloom.cpu.schedule.maps.long_rows import with_short_rows_joined
 from hloom.cpu.schedule.maps.paired_gathers import with_neighbours_paired
-from hloom.cpu.schedule.maps.peeling import pieces, seam, without_tail
+from hloom.cpu.schedule.maps.peeling import ends_in_scalars, pieces, seam, without_tail
 from hloom.cpu.schedule.maps.short_loops import (
     with_short_loop_jammed,
     with_short_loops_unrolled,
@@ -211,11 +211,12 @@ def schedule_map(step: Map, machine: Machine) -> list[Pack | Nest]:
     if vector is not None:
         at, arms = variables.index(vector), list[Block]()
         test, *versions = seam(roots, variables[:at], vector) or (None, roots)
+        scalar_tail = ends_in_scalars(step, vector, lanes, machine.target)
         for version in versions:
             body = []
-            for name, own in pieces(version, vector, lanes):
+            for name, own, count in pieces(version, vector, lanes, scalar_tail):
                 inner = loops(variables[at + 1 :], step.stores_with(own), unit)
-                body += loops((name,), inner, name if unit is vector else None, name, lanes, of=vector)
+                body += loops((name,), inner, name if unit is vector else None, name, count, of=vector)
                 parts += [name] * (unit is vector)
             arms.append(body)
         variables, body = variables[:at], body if test is None else [If(test, arms[0], arms[1])]

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from itertools import pairwise
 
+from hloom.cpu.emit.memory import MOST_INTERLEAVED
+from hloom.cpu.target import Target
 from hloom.loops import prim
 from hloom.loops.build import minimum
 from hloom.loops.functions import extent_of, rewrite, substitute, walk
@@ -14,6 +16,7 @@ from hloom.loops.spaces import Roots, Variables, extent, folds_in
 
 MOST_NODES = 250
 LEAST_VECTORS = 4
+LEAST_VECTORS_BEFORE_SCALARS = 64
 LEAST_UNSWITCHED = 1 << 16
 """With fewer elements, a second copy of the loop does not repay compiling it."""
 LEAST_NODES_UNCOPIED = 1000
@@ -57,8 +60,24 @@ def without_tail(step: Map, vector: Expr, lanes: int) -> tuple[Expr, Expr, Expr]
     return whole, lane, minimum(whole * lanes, size - lanes) + lane
 
 
-def pieces(roots: Roots, vector: Expr, lanes: int) -> list[tuple[Expr, Roots]]:
-    """Variables that cover the vector's range between them, each with the roots as they are there."""
+def ends_in_scalars(step: Map, vector: Expr, lanes: int, target: Target) -> bool:
+    """Where masks would take code for each lane of many accesses, and a long loop hardly notices its tail."""
+    accesses = [(load.buffer, load.args[0]) for load in step.loads] + [
+        (s.buffer, s.position) for s in step.stores
+    ]
+    by_lane = sum(
+        abs(stride) > MOST_INTERLEAVED or (buffer.type.bytes < 4 and not target.masks_narrow_lanes)
+        for buffer, position in accesses
+        if (stride := stride_in(position, vector))
+    )
+    is_long = extent(vector) >= LEAST_VECTORS_BEFORE_SCALARS * lanes
+    return by_lane > MOST_INTERLEAVED and is_long and extent(vector) % lanes > 0
+
+
+def pieces(
+    roots: Roots, vector: Expr, lanes: int, scalar_tail: bool = False
+) -> list[tuple[Expr, Roots, int]]:
+    """Variables that cover the vector's range between them, with the roots and the lanes of each."""
     nodes, size = walk(roots), extent(vector)
     cuts = sorted({0, size} | _thresholds(nodes, vector))
     start, stop = max(pairwise(cuts), key=lambda span: span[1] - span[0])
@@ -66,6 +85,13 @@ def pieces(roots: Roots, vector: Expr, lanes: int) -> list[tuple[Expr, Roots]]:
     if size - stop == 1:  # a variable with one value would fold out of its positions
         stop -= lanes
     if len(cuts) == 2 or len(nodes) > MOST_NODES or stop - start < max(LEAST_VECTORS * lanes, size // 2):
-        return [(vector, roots)]
-    names = [variable(vector.name, INDEX, (a, b - 1)) for a, b in pairwise((0, start, stop, size)) if a < b]
-    return [(name, substitute(roots, {vector: name})) for name in names]
+        if not scalar_tail:
+            return [(vector, roots, lanes)]
+        start, stop = 0, (size - 2) // lanes * lanes
+    spans = (
+        (0, start, lanes),
+        (start, stop, lanes),
+        (stop, size, 1 if scalar_tail and size - stop <= 2 * lanes else lanes),
+    )
+    names = [(variable(vector.name, INDEX, (a, b - 1)), count) for a, b, count in spans if a < b]
+    return [(name, substitute(roots, {vector: name}), count) for name, count in names]
