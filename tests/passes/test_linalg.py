@@ -112,6 +112,8 @@ def assert_backward_stable(a, product, *orthonormal):
         ("unrolled", C64, 3, False),
         ("loops", F64, 9, False),
         ("loops", C64, 4, True),
+        ("loops", F32, 24, True),
+        ("loops", F64, 33, True),
     ],
 )
 def test_eigenvectors_are_backward_stable(form, dtype, n, lower):
@@ -125,6 +127,20 @@ def test_eigenvectors_are_backward_stable(form, dtype, n, lower):
     np.testing.assert_array_equal(v[:2], [np.eye(n)] * 2)
 
 
+@pytest.mark.parametrize(("dtype", "n", "lower"), [(F64, 2, True), (F64, 12, False), (C128, 7, True)])
+def test_the_qr_algorithm_gives_lapacks_signs(dtype, n, lower):
+    function = partial(linalg.eigh, lower=lower, symmetrize_input=False)
+    assert_close(*run("loops", function, random(dtype, 40, n, n)), 1e-10)
+
+
+@pytest.mark.parametrize("way", [1, -1])
+def test_small_eigenvalues_of_a_graded_matrix_keep_their_digits(way):
+    scales, noise = 0.25 ** np.arange(12)[::way], random(F64, 9, 12, 12)
+    a = (np.eye(12) + (np.tril(np.triu(noise + adjoint(noise), -1), 1)) / 20) * scales * scales[:, None]
+    found, _ = run("loops", eigenvalues, a.astype(F32))
+    np.testing.assert_allclose(found, np.linalg.eigvalsh(a[:, ::way, ::way]), rtol=1e-4)
+
+
 def eigenvalues(a, lower=True):
     return linalg.eigh(a, lower=lower, symmetrize_input=False)[1]
 
@@ -133,14 +149,14 @@ def eigenvalues(a, lower=True):
     ("dtype", "n", "lower", "copies"),
     [(F32, 2, True, 1), (F32, 24, False, 3), (F64, 13, True, 3), (C64, 9, False, 1), (C128, 6, True, 3)],
 )
-def test_bisected_eigenvalues_are_lapacks(dtype, n, lower, copies):
+def test_eigenvalues_by_the_qr_algorithm_are_lapacks(dtype, n, lower, copies):
     given = np.concatenate([awkward(dtype, n, n)] * copies)
     found, expected = run("loops", partial(eigenvalues, lower=lower), given)
     assert (abs(found - expected) <= 4 * n * np.finfo(dtype).eps * abs(expected).max(-1, keepdims=True)).all()
     assert (found[:, 1:] >= found[:, :-1]).all()
 
 
-def test_bisection_is_exact_for_a_diagonal_and_keeps_failures_apart():
+def test_the_qr_algorithm_is_exact_for_a_diagonal_and_keeps_failures_apart():
     values = np.array([3, -1e-20, 0, 1e-25, 3, -7, 1, 1, 2**-30, 0, 5e4, -0.1], F32)
     a = np.stack([np.diag(np.roll(values, n)) for n in range(20)])
     a[-1, 3, 2], a[-2, 0, 0] = np.inf, np.nan
@@ -149,7 +165,7 @@ def test_bisection_is_exact_for_a_diagonal_and_keeps_failures_apart():
     assert np.isnan(found[-2:]).all()
 
 
-def test_a_large_batch_is_bisected_in_chunks():
+def test_a_large_batch_is_made_tridiagonal_in_chunks():
     a = random(F32, 3, 1501, 13, 13)
     found, expected = run("loops", eigenvalues, a)
     np.testing.assert_allclose(found, expected, atol=2e-5)
@@ -215,8 +231,9 @@ def test_pivots_and_info_are_lapacks(form):
     assert_close(*run(form, function, a), 0)
 
 
-def test_a_matrix_gives_the_same_bits_in_any_company():
-    a = awkward(F32, 3, 3)
+@pytest.mark.parametrize(("n", "copies"), [(3, 1), (10, 8)])
+def test_a_matrix_gives_the_same_bits_in_any_company(n, copies):
+    a = np.concatenate([awkward(F32, n, n)] * copies)
     others = np.concatenate([a[:1] + 1, 0 * a[1:-1], a[-1:]])
     executable = hloom.compile(module_of(lambda a: (linalg.eigh(a), linalg.svd(a)), a))
     for first, second in zip(executable(a), executable(others)):

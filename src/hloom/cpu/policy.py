@@ -23,7 +23,7 @@ def policy_for(target: Target, has_lapack: bool = True) -> Policy:
             once=150,  # there is no time to gain, but SciPy need not be loaded
             round_in_lanes=560,
             round_alone=150,  # a lone matrix waits for each square root and quotient in turn
-            bisected_bytes=128 if has_lapack else 256,  # each bit costs a division for each element
+            tridiagonal_bytes=(128, 96) if has_lapack else (256, 256),  # LAPACK skips what has settled
             cached_bytes=192 << 10,  # they and their successors fit a core's own cache
             most_columns=4,
         ),

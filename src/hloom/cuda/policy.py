@@ -17,7 +17,7 @@ POLICY = Policy(
         once=1400,
         round_in_lanes=560,
         round_alone=560,
-        bisected_bytes=256,  # a count of longer rows would be too much code
+        tridiagonal_bytes=(256, 256),  # a step along longer rows would be too much code
         cached_bytes=None,
         most_columns=1,
     ),

@@ -70,6 +70,24 @@ class Space:
 
         return self.within(self.graph, self.graph.repeat(count, [each.node for each in state], body))
 
+    def repeat_while(
+        self, most: int, state: Sequence[Array], step: Callable[..., Sequence[Array]]
+    ) -> list[Array]:
+        """At most so often, while the first of the state holds for any matrix. `step` takes the state."""
+
+        def goes_on(graph: Graph, values: Values) -> Values:
+            count, busy = values[:2]
+            some = graph.reduce("or", busy, range(busy.shape.rank), False)
+            return [graph.apply("and", some, graph.compare("LT", count, most))]
+
+        def body(graph: Graph, values: Values) -> Values:
+            count, *rest = self.within(graph, values)
+            return [each.node for each in (count + 1, *step(*rest))]
+
+        graph, values = self.graph, [each.node for each in (self.scalar(0, INT), *state)]
+        condition = graph.region("unsettled", values, goes_on, packed=False)
+        return self.within(graph, graph.loop(condition, graph.region("step", values, body), values))[1:]
+
 
 @record(eq=False)
 class Array:
@@ -225,6 +243,9 @@ class Array:
     @property
     def adjoint(self) -> Array:
         return self.transposed.conj
+
+    def reversed(self, which: int) -> Array:
+        return self._new(self.space.graph.make(ops.Reverse((self.space.axis(which),)), self.node))
 
     def _with(self, which: int, count: int) -> Dims:
         rows, columns = self.size

@@ -96,17 +96,17 @@ class _Site:
         count = node.shape.size // n if isinstance(op, ops.TriangularSolve) else math.prod(space.batch)
         work = _work(op, m, n, self.vectors) * (4 if first.type.is_complex else 1)
         most = self.limits.most_unrolled(count, self.in_loop, type(op) in _VECTORS)
-        bisects = work > most and self._may_bisect(op, first, count)
-        if work > most and self.limits.has_lapack and rank == 2 and not bisects:
+        by_qr = work > most and self._may_tridiagonalise(op, first, count)
+        if work > most and self.limits.has_lapack and rank == 2 and not by_qr:
             return as_lapack_call(self.graph, node, self.vectors)
-        if (work <= most or bisects) and type(op) in _VECTORS and self.limits.cached_bytes:
+        if (work <= most or by_qr) and type(op) in _VECTORS and self.limits.cached_bytes:
             fitting = self.limits.cached_bytes * self.graph.options.threads * count // first.bytes
             if count > 6 * (chunk := max(fitting // (1 + self.vectors), 4 * _LANES)):
                 return self._in_chunks(node, count, chunk)
-        space = replace(space, batch_last=work <= most or (bisects and count >= _LANES))
+        space = replace(space, batch_last=work <= most or by_qr)
         operands = [space.take_in(each) for each in node.operands]
-        if bisects and isinstance(op, ops.Eigh):
-            arrays: Sequence[Array | None] = spectra.bisected_eigh(operands[0], op.lower)
+        if by_qr and isinstance(op, ops.Eigh):
+            arrays: Sequence[Array | None] = spectra.eigh(operands[0], op.lower, self.vectors, None)
         else:
             arrays = self._generated(op, operands, work)
         return [
@@ -114,11 +114,11 @@ class _Site:
             for array, leaf in zip(arrays, node.shape.leaves())
         ]
 
-    def _may_bisect(self, op: Op, matrices: Shape, count: int) -> bool:
+    def _may_tridiagonalise(self, op: Op, matrices: Shape, count: int) -> bool:
         side, limits = matrices.dims[-1], self.limits
-        fits = 1 < side <= limits.bisected_bytes // matrices.type.real.dtype.itemsize
-        repays = count >= limits.least_batch or not limits.has_lapack
-        return isinstance(op, ops.Eigh) and not self.vectors and fits and repays
+        fits = 1 < side <= limits.tridiagonal_bytes[self.vectors] // matrices.type.real.dtype.itemsize
+        repays = count >= limits.least_batch ** (1 if self.in_loop else 2) or not limits.has_lapack
+        return isinstance(op, ops.Eigh) and fits and repays
 
     def _in_chunks(self, node: Instruction, count: int, most: int) -> Values:
         """The last chunk may overlap the one before, and then gives those matrices the same bits again."""

@@ -23,8 +23,8 @@ class Limits:
     """For one round of Jacobi's method, on a batch..."""
     round_alone: int
     """...and on fewer matrices. Outside loops those go to LAPACK, if there is one."""
-    bisected_bytes: int
-    """A matrix with no longer rows has its eigenvalues bisected, in a batch or if there is no LAPACK."""
+    tridiagonal_bytes: tuple[int, int]
+    """The longest rows for the QR algorithm, without eigenvectors and with. LAPACK keeps small batches."""
     cached_bytes: int | None
     """These two take a batch in chunks, so that each thread's matrices stay within this size."""
     most_columns: int

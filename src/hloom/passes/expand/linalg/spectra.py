@@ -1,4 +1,4 @@
-"""Eigenvalues and singular values by Jacobi's method, which treats every matrix of a batch alike.
+"""Eigenvalues and singular values: scaling, ordering, and Jacobi's method, which treats all matrices alike.
 
 Sweeps repeat until all the matrices have settled. One that has is no longer changed, so its result does not
 depend on its neighbours.
@@ -12,11 +12,10 @@ from typing import NamedTuple
 
 from hloom import ops
 from hloom.ir import Instruction, Shape
-from hloom.passes.expand.linalg import bisection
+from hloom.passes.expand.linalg import tridiagonal
 from hloom.passes.expand.linalg.arrays import COLUMNS, INT, ROWS, Array, where
 from hloom.passes.expand.linalg.formulas import binade, is_coupled
 from hloom.passes.expand.linalg.sweeps import Method, diagonal
-from hloom.passes.rewriter import Graph, Values
 
 Sweep = Callable[[Method, Array, Sequence[Array]], list[Array]]
 _MOST_SWEEPS = 100
@@ -77,19 +76,11 @@ def _settled(sweep: Sweep, method: Method, a: Array, vectors: bool) -> list[Arra
     if size == 1:
         return arrays
 
-    def goes_on(graph: Graph, state: Values) -> Values:
-        count, busy = state[:2]
-        some = graph.reduce("or", busy, range(busy.shape.rank), False)
-        return [graph.apply("and", some, graph.compare("LT", count, _MOST_SWEEPS))]
+    def step(busy: Array, *state: Array) -> Sequence[Array]:
+        rest = sweep(method, busy, state)
+        return busy & _is_unsettled(method, rest[0]), *rest
 
-    def step(graph: Graph, state: Values) -> Values:
-        count, busy, *rest = space.within(graph, state)
-        rest = sweep(method, busy, rest)
-        return [each.node for each in (count + 1, busy & _is_unsettled(method, rest[0]), *rest)]
-
-    graph, state = space.graph, [each.node for each in (space.scalar(0, INT), *arrays)]
-    condition = graph.region("unsettled", state, goes_on, packed=False)
-    return space.within(graph, graph.loop(condition, graph.region("sweep", state, step), state))[1:]
+    return space.repeat_while(_MOST_SWEEPS, arrays, step)
 
 
 def _sorter(keys: Array) -> Callable[[Array], Array]:
@@ -108,29 +99,32 @@ def _hermitian(given: Array, lower: bool) -> Array:
     return where(rows.eq(columns), given.real, a) if a.type.is_complex else a
 
 
-def bisected_eigh(given: Array, lower: bool) -> list[Array | None]:
-    """With no vectors, and no Jacobi."""
-    a = _hermitian(given, lower)
-    scale = _Scale.of(a, 2)
-    return [None, scale.undo(bisection.eigenvalues(scale.apply(a))), where(scale.is_finite, 0, 1)]
+def _by_jacobi(a: Array, lower: bool, vectors: bool, sweep: Sweep) -> tuple[Array, Array, Array | None]:
+    """As `tridiagonal.eigh`."""
+    failed, a, *rotations = _settled(sweep, Method(two_sided=True), a, vectors)
+    rows = rotations[0] if vectors else None
+    if rows and a.type.is_complex:
+        edge = 0 if lower else a.size[ROWS] - 1
+        column = rows.part(COLUMNS, edge, 1)
+        rows = where(
+            a.columns.eq(edge), abs(column), rows * where(column.eq(0), 1, column.conj.apply("sign"))
+        )
+    return failed, diagonal(a.real), rows
 
 
-def eigh(given: Array, lower: bool, vectors: bool, sweep: Sweep) -> list[Array | None]:
-    space, size, rows = given.space, given.size[ROWS], given.rows
-    if size == 1:
+def eigh(given: Array, lower: bool, vectors: bool, sweep: Sweep | None) -> list[Array | None]:
+    """With no sweep, by the QR algorithm."""
+    space = given.space
+    if given.size[ROWS] == 1:
         return [space.full(1, given.type), given.real, space.full(0, INT)]
     a = _hermitian(given, lower)
     scale = _Scale.of(a, 2)
-    failed, a, *rotations = _settled(sweep, Method(two_sided=True), scale.apply(a), vectors)
-    values = diagonal(a.real)
-    in_order, basis = _sorter(values), None
-    if vectors:
-        basis = in_order(rotations[0]).adjoint
-        if a.type.is_complex:
-            edge = 0 if lower else size - 1
-            row = basis.part(ROWS, edge, 1)
-            basis = where(rows.eq(edge), abs(row), basis * where(row.eq(0), 1, row.conj.apply("sign")))
-        basis = scale.spoil(basis)
+    a = scale.apply(a)
+    failed, values, rows = (
+        _by_jacobi(a, lower, vectors, sweep) if sweep else tridiagonal.eigh(a, lower, vectors)
+    )
+    in_order = _sorter(values)
+    basis = rows and scale.spoil(in_order(rows).adjoint)
     return [basis, scale.undo(in_order(values)), where(failed | ~scale.is_finite, 1, 0)]
 
 
