@@ -42,7 +42,7 @@ import sys, hloom, jax.numpy as jnp, numpy as np
 hloom.install()
 assert np.allclose(jnp.linalg.eigvalsh(np.diag(np.arange(40.0))), np.arange(40))
 print(*sorted({"hloom.formats.stablehlo.reader", "hloom.passes"} & set(sys.modules)))
-from hloom.runtime.calls.lapack.recipe import routine_address
+from hloom.runtime.calls.lapack.library import routine_address
 import scipy.linalg.cython_lapack
 assert scipy.linalg.cython_lapack.__pyx_capi__ and routine_address("sgetrf")
 """

@@ -8,12 +8,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from compiled import module_of
 from jax.experimental import sparse
 from jax.lax import linalg
 
 import hloom
 from hloom.runtime.calls import targets
-from hloom.runtime.calls.lapack import recipe
+from hloom.runtime.calls.lapack import library, recipe
 
 DTYPES = [np.float32, np.float64, np.complex64, np.complex128]
 
@@ -265,3 +266,19 @@ def test_many_threads_may_share_a_call_that_is_not_aliased(backend):
 def test_a_malformed_call_is_refused_before_it_runs(change, message, backend):
     with pytest.raises(hloom.Error, match=message):
         hloom.compile(hloom.parse(POTRF.format(**GOOD | change)), backend)
+
+
+def test_blas_has_its_threads_back_after_calls_that_overlap():
+    if not (controls := library.thread_controls()):
+        pytest.skip("SciPy's BLAS is not OpenBLAS")
+    get, set_ = ctypes.CFUNCTYPE(ctypes.c_int)(controls[0]), ctypes.CFUNCTYPE(None, ctypes.c_int)(controls[1])
+    a = np.random.default_rng(0).standard_normal((6, 70, 70), np.float32)
+    run, before = hloom.compile(module_of(jnp.linalg.svdvals, a), threads=2), get()
+    set_(3)
+    try:
+        with ThreadPoolExecutor(4) as pool:
+            results = list(pool.map(lambda _: run(a)[0], range(24)))
+        assert get() == 3
+    finally:
+        set_(before)
+    np.testing.assert_allclose(results, [np.linalg.svd(a, compute_uv=False)] * 24, atol=1e-4)

@@ -49,13 +49,14 @@ entry:
   %call.1 = insertvalue [3 x ptr] %call.0, ptr %operands, 1
   %call.2 = insertvalue [3 x ptr] %call.1, ptr %results, 2
   store [3 x ptr] %call.2, ptr %call
+  call void @hold_blas(ptr %table, i64 1)
   %tasks.at = getelementptr i64, ptr %table, i64 4
   %tasks = load i64, ptr %tasks.at
   %several = icmp sgt i64 %tasks, 1
   br i1 %several, label %together, label %alone
 alone:
   %own = call i32 @run_task(ptr %call, i64 0)
-  ret i32 %own
+  br label %done
 together:
   %share.at = getelementptr ptr, ptr %table, i64 5
   %share = load ptr, ptr %share.at
@@ -64,7 +65,11 @@ together:
   call void %share(ptr %job, i64 %tasks)
   %status.at = getelementptr { ptr, ptr, i32 }, ptr %job, i32 0, i32 2
   %status = load i32, ptr %status.at
-  ret i32 %status
+  br label %done
+done:
+  %outcome = phi i32 [%own, %alone], [%status, %together]
+  call void @hold_blas(ptr %table, i64 -1)
+  ret i32 %outcome
 }
 
 define internal i32 @run_task(ptr %call, i64 %task) nounwind {
@@ -84,7 +89,7 @@ entry:
   %through = add i64 %before, %batch
   %first = udiv i64 %before, %tasks
   %last = udiv i64 %through, %tasks
-  %steps = getelementptr [6 x i64], ptr %table, i64 1
+  %steps = getelementptr [8 x i64], ptr %table, i64 1
   %bases = alloca [$max_arguments x ptr]
   %small = icmp ule i64 %scratch_bytes, $stack_bytes
   br i1 %small, label %start, label %allocate

@@ -2,7 +2,8 @@
 
 A table is an array of 64-bit words:
 
-    batch size, scratch bytes, operand count, result count, task count, `Workers.share`, the steps, 0
+    batch size, scratch bytes, operand count, result count, task count, `Workers.share`,
+    the functions that get and set BLAS's thread count (null to leave that alone), the steps, 0
     step:      function, whether it is a guard, argument count, then the arguments
     argument:  base, offset, stride
 
@@ -22,6 +23,7 @@ ABSOLUTE, SCRATCH, FIRST_BUFFER = 0, 1, 2
 _MAX_ARGUMENTS = 16
 
 _DRIVER = template(__file__, "driver.ll")
+_BLAS_THREADS = template(__file__, "blas_threads.ll")
 _RESIZE = template(__file__, "resize.ll")
 _FOR_EACH_FLOAT = template(__file__, "floats.ll")
 
@@ -39,6 +41,7 @@ def driver() -> Code:
         OUT_OF_MEMORY=OUT_OF_MEMORY,
         arguments=", ".join(f"ptr %a{i}" for i in numbers),
     )
+    text += _BLAS_THREADS.substitute()
     floats = {"f32": "float", "f64": "double"}
     text += "".join(_FOR_EACH_FLOAT.substitute(name=name, T=llvm) for name, llvm in floats.items())
     text += _RESIZE.substitute(name="widen", From="i32", To="i64", cast="sext")

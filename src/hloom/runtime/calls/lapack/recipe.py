@@ -4,15 +4,10 @@ from __future__ import annotations
 
 import ctypes
 import math
-import os
-import sys
 from dataclasses import replace
-from functools import cache
-from importlib import machinery, util
 from typing import Any
 
 import numpy as np
-import scipy
 
 from hloom.backend.artifact import ExternalCall
 from hloom.errors import InvalidError, UnsupportedError
@@ -20,41 +15,22 @@ from hloom.ir import Array, Dims, ElementType, Layout, Shape
 from hloom.records import record
 from hloom.runtime.buffers import ALIGNMENT, address_of, strides_of, words
 from hloom.runtime.calls.attributes import read_attributes
-from hloom.runtime.calls.externals import External, call_error, capsule_address
+from hloom.runtime.calls.externals import External, call_error
 from hloom.runtime.calls.lapack.driver import ABSOLUTE, FIRST_BUFFER, SCRATCH, driver
+from hloom.runtime.calls.lapack.library import integer_type, routine_address, thread_controls
 from hloom.runtime.workers import Workers
 
 PREFIXES = {"s": ElementType.F32, "d": ElementType.F64, "c": ElementType.C64, "z": ElementType.C128}
-_THREADED_BY_BLAS = 10_000
-"""From so many elements on, OpenBLAS shares one matrix among threads of its own."""
+_LEAST_THREADED = 256
+"""From so many elements on, BLAS may share a matrix among threads of its own."""
+_REPAYING_ELEMENTS, _REPAYING_SIDE = 2_000_000, 700
+"""That pays only with so many elements, or with both sides so long, though not for QR.
+
+OpenBLAS's threads spin for milliseconds after a call, on the cores that the next kernels want.
+"""
 _MOST_TASKS = 48
 """OpenBLAS has working memory for 50 callers at once, or more."""
 _CALL_CYCLES, _TASK_CYCLES = 500, 20_000
-
-
-@cache
-def integer_type() -> ElementType:
-    """That of SciPy's Cython interface, which a build may widen. XLA's pivots and infos are always `s32`."""
-    blas = scipy.show_config("dicts")["Build Dependencies"]["blas"]
-    return ElementType.S64 if blas.get("cython blas ilp64") else ElementType.S32
-
-
-def routine_address(name: str) -> int:
-    return capsule_address(_exports("cython_lapack").get(name) or _exports("cython_blas")[name])
-
-
-@cache
-def _exports(extension: str) -> dict[str, Any]:
-    """Of an extension in `scipy.linalg`, without that package, which is slow to import."""
-    name = f"scipy.linalg.{extension}"
-    module = sys.modules.get(name)
-    if module is None:
-        spec = machinery.PathFinder.find_spec(name, [os.path.join(scipy.__path__[0], "linalg")])
-        assert spec and spec.loader
-        spec.loader.exec_module(module := util.module_from_spec(spec))
-        if "scipy.linalg" not in sys.modules:  # so that a real import will bind it to its package
-            sys.modules.pop(name, None)
-    return dict(module.__pyx_capi__)
 
 
 @record
@@ -248,20 +224,26 @@ class Recipe:
         self._steps += [function, guard, len(arguments)]
         self._steps += [word for ref in arguments for word in (ref.base, ref.offset, ref.stride)]
 
-    def _tasks(self, workers: Workers) -> int:
-        """How many threads share the batch."""
+    def _threading(self, workers: Workers) -> tuple[int, tuple[int, int] | None]:
+        """How many threads share the batch, and what keeps BLAS from adding its own."""
         batch = math.prod(self._batch or ())
         size = max((shape.size for shape in self._call.operands), default=0) // max(batch, 1)
-        if size >= _THREADED_BY_BLAS:
-            return 1
         cycles = batch * (_CALL_CYCLES + size * (4 + math.isqrt(size) // 4))
-        return max(min(workers.count, batch, _MOST_TASKS, cycles // _TASK_CYCLES), 1)
+        tasks = max(min(workers.count, batch, _MOST_TASKS, cycles // _TASK_CYCLES), 1)
+        is_qr = self._target.endswith(("qrf_ffi", "gqr_ffi"))
+        side = min(*self._call.operands[0].dims[-2:], math.isqrt(size))  # the operand may be a vector
+        is_large = size >= _REPAYING_ELEMENTS or (side >= _REPAYING_SIDE and not is_qr)
+        fills_threads = batch > 1 and (batch % workers.count == 0 or batch >= 4 * workers.count)
+        if is_large and not (fills_threads and thread_controls()):
+            return 1, None
+        return tasks, thread_controls() if size >= _LEAST_THREADED else None
 
     def finish(self, workers: Workers) -> External:
         for kind, claimed in self._claimed.items():
             count = len(self._shapes[kind])
             self.require(claimed == count, f"it has {count} {kind}s, but must have {claimed}")
         head = [math.prod(self._batch or ()), self._scratch_bytes, *self._claimed.values()]
-        head += [self._tasks(workers), workers.share]
+        tasks, controls = self._threading(workers)
+        head += [tasks, workers.share, *(controls or (0, 0))]
         table = words([*head, *self._steps, 0])
         return External(driver()["run_table"], ctypes.addressof(table), (table, self._constants))
