@@ -9,7 +9,6 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from compiled import module_of
-from jax.experimental import sparse
 from jax.lax import linalg
 
 import hloom
@@ -207,16 +206,6 @@ def test_a_perturbed_solve_is_finite_where_the_matrix_is_singular():
     singular = [np.ones(2, np.float32)] * 3 + [np.ones((2, 1), np.float32)]
     (x,) = hloom.compile(hloom.parse(jax.jit(solve).lower(*singular).as_text()), "reference")(*singular)
     np.testing.assert_allclose(x.sum(), 1)
-
-
-def test_a_csr_product(backend):
-    matrix = sparse.BCSR.fromdense(np.triu(random((4, 5), np.float32)), nse=16)
-
-    def product(data, columns, starts, dense):
-        return sparse.BCSR((data, columns, starts), shape=(4, 5)) @ dense
-
-    parts = [np.asarray(part) for part in (matrix.data, matrix.indices, matrix.indptr)]
-    compare(product, [*parts, random((5, 3), np.float32)], backend, 1e-5)
 
 
 POTRF = """

@@ -95,10 +95,6 @@ def _known(call: ExternalCall, workers: Workers) -> External | None:
         from hloom.runtime.calls.lapack import lapack_external
 
         return lapack_external(call, op, workers)
-    if op.custom_call_target == "cpu_csr_sparse_dense_ffi":
-        from hloom.runtime.calls.sparse import csr_product_external
-
-        return csr_product_external(call)
     if op.custom_call_target == OUT_OF_BOUNDS and [shape.size for shape in call.operands] == [1]:
         return _out_of_bounds(call, op.backend_config)
     if op.custom_call_target == "dce_sink":  # it only keeps its operand from being dropped

@@ -25,6 +25,7 @@ from hloom.passes.expand.vendors import (
     kernels,
     norms,
     solvers,
+    sparse,
     tenstorrent,
 )
 from hloom.passes.expand.vendors.call import Call, Meaning
@@ -102,6 +103,7 @@ MEANINGS: dict[str, Meaning] = {
         for platform in ("cpu", "cu", "hip")
         for name in ("lgamma", "digamma")
     },
+    "cpu_csr_sparse_dense_ffi": sparse.csr_product,
     "AwsNeuronErf": kernels.elementwise(activations.named("erf")),
     "AwsNeuronGelu": kernels.elementwise(activations.gelu),
     "AwsNeuronGeluApprxTanh": kernels.elementwise(activations.gelu_by_tanh),
