@@ -21,6 +21,7 @@ from hloom.lower.fourier import fourier_steps
 from hloom.lower.fusion.costs import in_pieces, joins_fields
 from hloom.lower.fusion.planner import Placement
 from hloom.lower.fusion.sizes import fits_registers, size_of
+from hloom.lower.partial_sorts import sort_one_end
 from hloom.lower.policy import Policy
 from hloom.lower.rules.elements import counters, dims_of, every_index, replaced, reshaped
 from hloom.lower.rules.indexing import accumulate, locate
@@ -255,6 +256,8 @@ class Kernels:
     def _sort(self, instruction: Instruction) -> None:
         op, dims = instruction.op, dims_of(instruction)
         assert isinstance(op, ops.Sort)
+        if sort_one_end(instruction, self.users, self.values):
+            return
         along = op.dimension % len(dims)
         strides = _strides(dims, [along, *(dim for dim in reversed(range(len(dims))) if dim != along)])
         outputs = self.outputs(instruction, "sorted")

@@ -1,7 +1,8 @@
 """Runs of updates to one element, each of which would wait for the one before to come back from memory.
 
 A run is combined in the vector, by a segmented scan. Without AVX-512 its shuffles are slow, so where all
-indices are known to be sorted, far-apart strands of them take turns instead.
+indices are known to be sorted, far-apart strands of them take turns instead. Updates of whole rows are
+combined a few at a time.
 """
 
 from __future__ import annotations
@@ -15,7 +16,7 @@ from hloom.cpu.schedule.nests import loops
 from hloom.cpu.schedule.prefetch import prefetch_along
 from hloom.cpu.schedule.scatters.updates import Scatter
 from hloom.loops.build import assume, cast, const, last_lane, select, shifted
-from hloom.loops.functions import extent_of, rewrite, substitute
+from hloom.loops.functions import extent_of, rewrite, substitute, walk
 from hloom.loops.index import stride_in
 from hloom.loops.nodes import BOOL, INDEX, Expr, Type, counter, integer, variable
 from hloom.loops.program import Update
@@ -25,6 +26,8 @@ from hloom.loops.statements import Block, EachLane, For, If
 LEAST_RUN = 4
 """So many updates in a row to one element are better not applied one after another."""
 LEAST_WATCHED = 100_000
+GROUP, LEAST_GROUPS = 4, 4
+MOST_GROUPED_NODES = 60
 STRANDS = 4
 LEAST_STRANDED = 4096
 STRAND_LANES = {16: 4, 32: 16}
@@ -35,6 +38,8 @@ _NOWHERE = integer(-1, Type.I32)
 def sorted_updates(scatter: Scatter, start: Expr, stop: Expr, machine: Machine) -> Block:
     """The first loop, between these bounds, for indices that are said to be sorted."""
     position, *inner = scatter.outer
+    if not inner and _has_long_runs_of_rows(scatter):
+        return _in_groups(scatter, start, stop)
     place = _place(scatter) if not inner and extent(position) >= LEAST_RUN * scatter.rows else None
     if place is not None:
         if extent(position) >= LEAST_STRANDED and (lanes := STRAND_LANES.get(machine.target.vector_bytes)):
@@ -74,6 +79,31 @@ def _with_runs_combined(scatter: Scatter, place: Expr) -> Scatter:
         same &= shifted(same, distance, const(0, BOOL))
     is_last = change.condition & shifted(place, -1, _NOWHERE).ne(place)
     return replace(scatter, changes=(Update(change.position, values, is_last),))
+
+
+def _has_long_runs_of_rows(scatter: Scatter) -> bool:
+    """Shorter runs would often end within a group. In a wider row, the parts hide each other's waits."""
+    if scatter.row is None or len(scatter.changes) > 1 or not scatter.combiner.identity:
+        return False
+    is_light = extent(scatter.row) <= scatter.lanes and len(walk(scatter.roots())) <= MOST_GROUPED_NODES
+    return is_light and extent(scatter.outer[0]) >= LEAST_GROUPS * GROUP * scatter.rows
+
+
+def _in_groups(scatter: Scatter, start: Expr, stop: Expr) -> Block:
+    """The only outer loop. A group of updates that all go to one row is combined first."""
+    (update,), steps = scatter.outer, (stop - start) // GROUP
+    group = counter("group", extent(update) // GROUP)
+    first = assume(start + group * GROUP, 0, extent(update) - GROUP)
+    members = [substitute(scatter.roots(), {update: first + n}) for n in range(GROUP)]
+    position, always = members[0][0], const(1, BOOL)
+    is_run = reduce(operator.and_, (condition & (at - position).eq(0) for at, condition, *_ in members))
+    values = scatter.combiner.of(None, [each[2:] for each in members])
+    together = replace(scatter, changes=(Update(position, values, always),)).updates()
+    singly = [For(update, first, first + GROUP, scatter.updates())]
+    return [
+        For(group, integer(0), steps, [If(is_run, together, singly, apart=True)]),
+        For(update, start + steps * GROUP, stop, scatter.updates()),
+    ]
 
 
 def _in_strands(scatter: Scatter, place: Expr, start: Expr, stop: Expr, lanes: int) -> Block:
