@@ -95,3 +95,13 @@ def test_the_invariants_of_an_inner_loop_wait_for_its_first_test(trips):
     kernels = hloom.profile(run, *arguments, runs=1).as_dict()["kernels"]
     (runs,) = [each["runs"] for each in kernels if any(op["opcode"] == "tanh" for op in each["fused"])]
     assert runs == (trips > 0)
+
+
+@pytest.mark.parametrize("width", [256, 203])
+def test_a_recurrent_matrix_is_packed_once(width):
+    def recur(w, rows):
+        return lax.scan(lambda h, x: (jnp.tanh(h[:100] @ w + x),) * 2, rows[0], rows)[1]
+
+    arguments = floats(100, width) / 20, floats(40, width)
+    assert any("packed" in each.reason for each in agrees(recur, *arguments).report.temporaries)
+    assert "= argument0" not in text_of(module_of(recur, *arguments), "loops").partition("loop")[2]

@@ -252,3 +252,14 @@ def test_a_long_body_overlaps_its_last_vector_unless_it_works_in_place(monkeypat
 @pytest.mark.parametrize("turn", [jnp.rot90, lambda x: jnp.rot90(x, 3), lambda x: x[::-1, ::-1].T + x.T])
 def test_rotations_are_turned_in_registers(turn):
     assert "turned in registers" in schedules(agrees(turn, floats(67, 45)))
+
+
+@pytest.mark.parametrize("threads", [1, 3])
+@pytest.mark.parametrize("combine", ["add", "max"])
+def test_long_runs_of_sorted_rows(combine, threads):
+    def segments(x, at):
+        return getattr(jnp.zeros((50, 16)).at[at], combine)(
+            x, indices_are_sorted=True, wrap_negative_indices=False
+        )
+
+    agrees(segments, floats(20_003, 16), np.sort(ids(50, 20_003)), threads=threads)

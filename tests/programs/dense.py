@@ -10,7 +10,7 @@ from hloom.ir import Shape
 from . import arithmetic, indexing
 from .exactness import ASSOCIATIVE
 from .scope import T
-from .views import VIEWS, reshaped, shaped, transposed, view
+from .views import VIEWS, part, reshaped, shaped, transposed, view
 
 _MOST_SORTED = 60_000
 
@@ -271,7 +271,12 @@ def sort(s, x=None):
 
     comparator = s.scalar_computation("less", [x.shape.type for x in xs for _ in range(2)], build)
     result = s.emit(ops.Sort(dim, comparator, bool(others) or s.chance(0.5)), *xs)
-    s.offer(*([s.element(result, i) for i in range(len(xs))] if others else [result]))
+    results = [s.element(result, i) for i in range(len(xs))] if others else [result]
+    if s.chance(0.3):
+        count = min(dims[dim], s.pick(1, 2, 5))
+        start = s.pick(0, dims[dim] - count)
+        results = [part(s, each, dim, start, start + count) for each in results]
+    s.offer(*results)
 
 
 def top_k(s, x=None):

@@ -106,7 +106,7 @@ def rearranged(s, x):
     dim = s.rng.randrange(len(dims))
     cut = s.pick(1, dims[dim] - 1, s.rng.randint(0, dims[dim]))
     if s.chance(0.5):
-        return s.emit(ops.Concatenate(dim), _part(s, x, dim, cut, dims[dim]), _part(s, x, dim, 0, cut))
+        return s.emit(ops.Concatenate(dim), part(s, x, dim, cut, dims[dim]), part(s, x, dim, 0, cut))
     shift = _only(len(dims), dim, s.pick(1, -1))
     op = ops.Pad(shift, tuple(-n for n in shift), (0,) * len(dims))
     return s.emit(op, x, scalar(s, x.shape.type))
@@ -116,7 +116,7 @@ def _only(rank, dim, value, other=0):
     return tuple(value if d == dim else other for d in range(rank))
 
 
-def _part(s, x, dim, start, end, stride=1):
+def part(s, x, dim, start, end, stride=1):
     rank, ends = x.shape.rank, (*x.shape.dims[:dim], end, *x.shape.dims[dim + 1 :])
     return s.emit(ops.Slice(_only(rank, dim, start), ends, _only(rank, dim, stride, 1)), x)
 
@@ -164,11 +164,11 @@ def _resized(s, x, dim, length):
     if size > length:
         stride = 2 if size >= 2 * length and s.chance(0.2) else 1
         start = s.rng.randint(0, size - length * stride)
-        return _part(s, x, dim, start, start + length * stride, stride)
+        return part(s, x, dim, start, start + length * stride, stride)
     if size == length:
         return x
     if length <= 2 * size and s.chance(0.4):
-        return s.emit(ops.Concatenate(dim), x, _part(s, x, dim, 0, length - size))
+        return s.emit(ops.Concatenate(dim), x, part(s, x, dim, 0, length - size))
     if length > 3 * size:  # repeated, since padding would leave little but a constant
         times, before, after = -(-length // size), x.shape.dims[:dim], x.shape.dims[dim + 1 :]
         places = tuple(d + (d >= dim) for d in range(rank))

@@ -30,5 +30,8 @@ def chains(nodes: Sequence[Expr], varying: Set[Expr], elements: int, machine: Ma
     # The indices of gathers fill the registers sooner.
     gathers = any(e.op is prim.LOAD and any(stride_in(e.args[0], v) is None for v in varying) for e in nodes)
     count = 1 << sum(steps >= long and elements >= many for long, many in WORTH_DOUBLING[gathers:])
-    is_crowded = sum(each.op is prim.LOAD for each in nodes) > machine.target.registers
+    is_crowded = (
+        sum(each.op is prim.LOAD and not varying.isdisjoint(each.free) for each in nodes)
+        > machine.target.registers
+    )
     return min(count, 2) if is_crowded or len(nodes) > MOST_NODES_DOUBLED_TWICE else count

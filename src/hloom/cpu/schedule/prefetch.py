@@ -9,7 +9,7 @@ from dataclasses import replace
 from hloom.cpu.schedule.costs import CACHE_BYTES, PREFETCH_ROWS
 from hloom.loops import prim
 from hloom.loops.build import prefetching
-from hloom.loops.functions import rewrite, substitute, walk, with_args
+from hloom.loops.functions import extent_of, rewrite, substitute, walk, with_args
 from hloom.loops.index import linear, stride_in, terms_of
 from hloom.loops.nodes import Buffer, Expr
 from hloom.loops.spaces import Roots, Variables, folds_in
@@ -17,6 +17,8 @@ from hloom.loops.statements import Block, EachLane, For, If, Prefetch, Statement
 
 STREAM_AHEAD = 2048
 """In bytes."""
+MOST_BYTES_AHEAD = 8192
+"""Of long rows. More would leave the first cache again before they are wanted."""
 LONGEST_RECORD = 32
 
 
@@ -61,9 +63,10 @@ def prefetch_rows(
             later[load] = position + STREAM_AHEAD // 4 // load.type.bytes
         elif steps:
             step = steps[-1]
-            future = (
-                ahead(position, step) if ahead else substitute([position], {step: step + PREFETCH_ROWS})[0]
-            )
+            within = load.free.intersection((*order[order.index(step) + 1 :], *lanes))
+            row = extent_of(within) * load.type.bytes if loaded else 1
+            distance = max(min(PREFETCH_ROWS, MOST_BYTES_AHEAD // row), 1)
+            future = ahead(position, step) if ahead else substitute([position], {step: step + distance})[0]
             later[load] = unchecked(future)
     if not later:
         return roots

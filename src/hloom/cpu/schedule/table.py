@@ -17,6 +17,7 @@ from hloom.cpu.schedule.maps.speculation import speculate
 from hloom.cpu.schedule.maps.tiny import schedule_tiny
 from hloom.cpu.schedule.maps.transposes import schedule_transpose
 from hloom.cpu.schedule.products.along_rows import as_along_rows, schedule_along_rows
+from hloom.cpu.schedule.products.fixed_matrices import schedule_in_panels
 from hloom.cpu.schedule.products.forms import (
     as_matrices,
     find_product,
@@ -168,5 +169,6 @@ _SCHEDULES: tuple[Callable[[_Piece, Machine], Sequence[Map | Nest] | None], ...]
     schedule_stream,
     schedule_along_rows,
     _register_tiles,
+    schedule_in_panels,
     schedule_map,  # fits every map
 )

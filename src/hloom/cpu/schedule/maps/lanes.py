@@ -102,7 +102,7 @@ def _best(step: Map, machine: Machine) -> _Choice:
 def _chains(step: Map, vector: Expr, native: int, machine: Machine) -> int:
     """Fewer than would be best, where the tail's code would be long and much used."""
     count, size = chains(step.nodes, vector.free, extent_of(step.variables), machine), extent(vector)
-    while count > 1 and size % (count * native) and size < 16 * count * native:
+    while count > 1 and size % (count * native) and size < 8 * count * native:
         count //= 2
     return count
 
