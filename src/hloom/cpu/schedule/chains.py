@@ -11,6 +11,8 @@ from hloom.loops.nodes import Expr
 
 WORTH_DOUBLING = (12, 1 << 14), (18, 1 << 17)
 """From each of these numbers of dependent steps and of elements on, the longer code repays compiling."""
+UNOVERLAPPED = 64
+"""A processor sees no second trip beyond so many steps, so half of the elements repay."""
 WIDE = 5
 """So many nodes for each dependent step keep a processor busy as they are."""
 MOST_NODES = 1500
@@ -24,7 +26,8 @@ def chains(nodes: Sequence[Expr], varying: Set[Expr], elements: int, machine: Ma
     depth: dict[Expr, int] = {}
     for each in nodes:
         depth[each] = max((depth[arg] for arg in each.args), default=0) + (not varying.isdisjoint(each.free))
-    steps, elements = max(depth.values()), elements * machine.runs
+    steps = max(depth.values())
+    elements *= machine.runs * (2 if steps >= UNOVERLAPPED else 1)
     if sum(not varying.isdisjoint(each.free) for each in nodes) >= WIDE * steps:
         return 1
     # The indices of gathers fill the registers sooner.
