@@ -3,7 +3,7 @@
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from compiled import agrees, floats, module_of, text_of
+from compiled import agrees, floats, module_of, schedules, text_of
 from jax import lax
 
 import hloom
@@ -105,3 +105,10 @@ def test_a_recurrent_matrix_is_packed_once(width):
     arguments = floats(100, width) / 20, floats(40, width)
     assert any("packed" in each.reason for each in agrees(recur, *arguments).report.temporaries)
     assert "= argument0" not in text_of(module_of(recur, *arguments), "loops").partition("loop")[2]
+
+
+def test_a_small_matrix_that_is_read_by_columns_and_written_by_rows_stays_on_one_core():
+    def learn(w, rows):
+        return lax.scan(lambda w, x: (w + 0.01 * jnp.outer(x, jnp.tanh(x @ w)), None), w, rows)[0]
+
+    assert "threads" not in schedules(agrees(learn, floats(200, 200) / 20, floats(40, 200) / 4))

@@ -7,6 +7,7 @@ from collections.abc import Hashable, Sequence
 
 from hloom.loops import prim
 from hloom.loops.functions import extent_of, substitute, walk
+from hloom.loops.index import stride_in
 from hloom.loops.nodes import Buffer, Expr, counter
 from hloom.loops.program import Homes, Step
 from hloom.loops.statements import (
@@ -113,6 +114,12 @@ class Kernel:
     def is_local(self, buffer: Buffer, grains: int) -> bool:
         """Whether, with units and buffer both cut into so many grains, each grain stays within its own."""
         return buffer in self._owned or self.usage.stays_within(self.positions[buffer], buffer.size, grains)
+
+    def cuts_rows(self, buffer: Buffer) -> bool:
+        """Whether each unit takes a piece of every row, and not rows of its own."""
+        unit, positions = self.nest.unit, [each for each in self.positions[buffer] if each is not None]
+        spans = ((abs(stride_in(at, unit) or 0), at.hi - at.lo) for at in positions if unit is not None)
+        return any(0 < 2 * stride * self.nest.units <= span for stride, span in spans)
 
     def conflicts(self, other: Kernel) -> set[Buffer]:
         return (self.writes & other.positions.keys()) | (other.writes & self.positions.keys())

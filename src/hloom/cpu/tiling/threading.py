@@ -54,16 +54,28 @@ def _settled(
     stages = list(_stages_in([item], machine))
     serial = (stage for stage, own in stages if own.runs > 1 and not own.shares(stage.cycles))
     in_one_cache = {buffer for stage in serial for kernel in stage.kernels for buffer in kernel.writes}
+    bouncing = _bouncing([stage for stage, own in stages if own.runs > 1])
     for stage, own in stages:
-        handed = sum(
-            each.bytes for each in stage.buffers if each in in_one_cache and each.bytes < CACHE_BYTES
-        )
+        small = (each for each in stage.buffers if each.bytes < CACHE_BYTES)
+        handed = sum(each.bytes * (2 if each in bouncing else each in in_one_cache) for each in small)
         stays = alone or (own.runs > 1 and handed > HANDED_BYTES_A_CYCLE * stage.cycles)
         _settle(stage, uses, replace(own, threads=1) if stays else own)
         if machine.target.is_x86:  # Arm's processors notice a stream by themselves
             bypass_caches(stage, program, uses, machine)
         fetch_ahead(stage, hinted)
     return item
+
+
+def _bouncing(stages: Sequence[Stage]) -> set[Buffer]:
+    """What a loop changes, and a light stage would share by columns. It would change cores twice a trip."""
+    changed = {buffer for stage in stages for kernel in stage.kernels for buffer in kernel.writes}
+    return {
+        buffer
+        for stage in stages
+        for kernel in stage.kernels
+        for buffer in changed.intersection(kernel.positions)
+        if buffer.bytes > HANDED_BYTES_A_CYCLE * stage.cycles and kernel.cuts_rows(buffer)
+    }
 
 
 def _stages_in(items: Sequence[Item[Stage]], machine: Machine) -> Iterator[tuple[Stage, Machine]]:

@@ -1,4 +1,4 @@
-"""Raises the LAPACK calls that JAX emits to ops.
+"""Raises the LAPACK calls that JAX emits to ops, or to loops of plain ones for a tridiagonal solve.
 
 Only a call in just the form that jaxlib takes is raised. Any other is left for the runtime to run or refuse.
 """
@@ -10,8 +10,9 @@ from collections.abc import Mapping
 
 from hloom import ops
 from hloom.errors import InvalidError
-from hloom.ir import Instruction, Module, Op, Shape
+from hloom.ir import ElementType, Instruction, Module, Op, Shape
 from hloom.options import Options
+from hloom.passes.expand.linalg.banded import tridiagonal_solve
 from hloom.passes.expand.linalg.calls import COMPLEX_NAMES, PREFIXES, TRANSPOSES, column_major
 from hloom.passes.expand.linalg.pivots import as_permutation
 from hloom.passes.rewriter import Graph, Values, rewrite, without_layout
@@ -19,7 +20,7 @@ from hloom.passes.rewriter import Graph, Values, rewrite, without_layout
 _ROUTINES = {
     f"lapack_{prefix}{COMPLEX_NAMES.get(name, name) if type.is_complex else name}_ffi": (type, name)
     for type, prefix in PREFIXES.items()
-    for name in ("getrf", "potrf", "trsm", "geqrf", "orgqr", "syevd", "gesdd", "gesvd")
+    for name in ("getrf", "potrf", "trsm", "geqrf", "orgqr", "syevd", "gesdd", "gesvd", "gtsv")
 }
 _LETTER = re.compile(r"(\w+) = (\d\d) : ui8")
 _LOWER = {"L": True, "U": False}
@@ -64,10 +65,24 @@ def is_column_major(shape: Shape, batch_rank: int) -> bool:
     return [d for d in shape.minor_to_major if shape.dims[d] > 1] == [d for d in due if shape.dims[d] > 1]
 
 
+def _is_plain_gtsv(call: ops.CustomCall, node: Instruction, type: ElementType) -> bool:
+    """Complex systems are left to LAPACK, which is as fast: their divisions are most of the work."""
+    given, results = [each.shape for each in node.operands], node.shape.leaves()
+    dims = given[-1].dims
+    due = [*[Shape(type, dims[:-1])] * 3, Shape(type, dims), Shape(ElementType.S32, dims[:-2])]
+    if len(dims) < 2 or not given[-1].size or given != due[:4] or results != due or type.is_complex:
+        return False
+    return all(
+        is_column_major(x, len(dims) - 2) for x in (*(call.operand_layout_constraints or given), *results)
+    )
+
+
 def _call(graph: Graph, call: ops.CustomCall, node: Instruction) -> Instruction | None:
     if not _is_known(call) or not node.operands or call.custom_call_target in graph.options.own_lapack:
         return None
     (type, routine), first = _ROUTINES[call.custom_call_target], node.operands[0].shape
+    if routine == "gtsv":
+        return graph.pack(tridiagonal_solve(graph, node)) if _is_plain_gtsv(call, node, type) else None
     letters = {name: chr(int(code)) for name, code in _LETTER.findall(call.backend_config)}
     given = [each.shape for each in node.operands]
     try:
