@@ -6,8 +6,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from compiled import module_of
 from jax import lax
-from pass_oracle import loops_of, optimized
+from pass_oracle import loops_of, opcodes, optimized
 
 import hloom
 from hloom import ops
@@ -190,3 +191,17 @@ def test_pads_that_overlap_or_leave_a_gap_are_still_added():
     function = lambda x, y: [jnp.pad(x[:n], (0, N - n)) + jnp.pad(y[40:], (40, 0)) for n in (39, 41)]
     arguments = [BUFFER, BUFFER[::-1] + 9]
     optimized(hloom.parse(jax.jit(function).lower(*arguments).as_text()), arguments)
+
+
+@pytest.mark.parametrize(
+    "update",
+    [
+        lambda x: x.at[1].add(x[0] / 2),
+        lambda x: x.at[:, :100].set(1),
+        lambda x: x.at[..., 2].multiply(x[..., 0]),
+        lambda x: lax.dynamic_update_slice(x, x[:2] + 1, (9, 0, 0)),
+    ],
+)
+def test_a_thick_slab_of_an_argument_is_not_copied_first(update):
+    x = RNG.standard_normal((4, 300, 3), np.float32)
+    assert not {"scatter", "dynamic-update-slice"} & set(opcodes(optimized(module_of(update, x), [x]).entry))

@@ -14,6 +14,7 @@ from hloom.ir import post_order
 from hloom.loops import prim
 from hloom.loops.build import assume, cast, load
 from hloom.loops.functions import rewrite, walk, with_args
+from hloom.loops.index import terms_of
 from hloom.loops.nodes import INDEX, Buffer, Expr, Type, counter
 from hloom.loops.program import Loop, Map, Step, steps_in
 from hloom.loops.statements import Store
@@ -47,11 +48,16 @@ def compute_ahead(loop: Loop, trips: int, counters: Mapping[Buffer, Counter]) ->
         if not isinstance(step, Map):
             continue
         wanted = _foresee(step, known, writers)
-        for value in (known[each] for each in wanted if trip in known[each].free):
+        bases = {each: _without_offset(known[each]) for each in wanted if trip in known[each].free}
+        for value, _ in bases.values():
             room = MOST_BYTES - sum(table.bytes for table in tables.values())
             if value not in tables and _is_worth_it(value) and trips * value.type.bytes <= room:
                 tables[value] = _table(value, trips)
-        loads = {e: cast(tables[known[e]][now], e.type) for e in wanted if known[e] in tables}
+        loads = {}
+        for each, (value, offset) in bases.items():
+            if value in tables:
+                base = cast(tables[value][now], each.type)
+                loads[each] = base + offset if offset else base
         if loads:
             stores = step.stores_with(rewrite(step.expressions, loads.get))
             body[n] = Map(step.variables, stores, step.partial, origin=step.origin)
@@ -77,6 +83,12 @@ def _foresee(step: Map, known: dict[Expr, Expr], writers: collections.Counter[Bu
         else:
             wanted |= {part: None for part in (store.position, store.value) if part in known}
     return list(wanted)
+
+
+def _without_offset(value: Expr) -> tuple[Expr, int]:
+    """The elements of one row then share a table, and are still seen to be neighbours."""
+    offset = terms_of(value)[1] if value.type is INDEX else 0
+    return value - offset if offset else value, offset
 
 
 def _is_worth_it(value: Expr) -> bool:

@@ -130,8 +130,9 @@ def _exp(z: Complex) -> Complex:
 
 def _expm1(z: Complex) -> Complex:
     """Without a finite angle it is NaN, as NumPy's and XLA's are, even where `exp` has a limit."""
-    whole, half_sine = _times_exp(z.real, _turn(z.imag)), angles.sin(z.imag * 0.5)
-    near = fma(exponentials.expm1(z.real), angles.cos(z.imag), -2 * half_sine * half_sine)
+    turn = _turn(z.imag)
+    whole, c = _times_exp(z.real, turn), turn.real
+    near = fma(exponentials.expm1(z.real), c, select(c > 0, -turn.imag * turn.imag / (c + 1), c - 1))
     return Complex(select(abs(z.real) < 1, near, whole.real - 1), whole.imag)
 
 
@@ -206,12 +207,14 @@ def _cosh(z: Complex) -> Complex:
 
 
 def _tanh(z: Complex) -> Complex:
+    """(sinh x cosh x + i sin y cos y) / (sinh² x + cos² y), with both sides multiplied by 4 exp(2 |x|)."""
     x, turn = z.real, _turn(z.imag)
-    s, c = exponentials.sinh(x), exponentials.cosh(x)
-    size, both = fma(s, s, turn.real * turn.real), turn.real * turn.imag
+    t = exponentials.expm1(2 * abs(x))
+    scale, both = fma(t, 4, 4), turn.real * turn.imag
+    inverse = 1 / fma(t, t, scale * turn.real * turn.real)
     is_far = is_infinite(x) | ((abs(x) > 22) & is_finite(z.imag))
-    imag = rarely(is_far, _far_tanh(), (x, both), both / size)
-    return Complex(select(is_far, copysign(1, x), s * c / size), select(z.imag.eq(0), z.imag, imag))
+    imag = rarely(is_far, _far_tanh(), (x, both), both * scale * inverse)
+    return Complex(copysign(select(is_far, 1, t * (t + 2) * inverse), x), select(z.imag.eq(0), z.imag, imag))
 
 
 @cache

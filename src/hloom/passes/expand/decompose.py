@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import itertools
 import math
-from dataclasses import replace
 from typing import Any
 
 from hloom import ops
@@ -139,14 +138,14 @@ def _in_one_dot(graph: Graph, op: ops.Dot, lefts: Values, rights: Values) -> Val
     rows, columns = (math.prod(each) // max(batch * depth, 1) for each in (dims, others))
     if min(rows, columns, depth - 1) < LEAST_JOINED or (rows <= FEW_ROWS and columns > 4 * FEW_ROWS):
         return None
-    left = graph.make(ops.Concatenate(len(dims)), *(graph.reshape(x, (*dims, 1)) for x in lefts))
-    right = graph.make(ops.Concatenate(0), *(graph.reshape(x, (1, *others)) for x in rights))
-    summed, shared = (tuple(d + 1 for d in each) for each in (op.rhs_contracting_dims, op.rhs_batch_dims))
-    whole = graph.make(replace(op, rhs_contracting_dims=summed, rhs_batch_dims=shared), left, right)
-    middle = len(dims) - len(op.lhs_contracting_dims)
-    before, after = whole.shape.dims[:middle], whole.shape.dims[middle + 2 :]
-    corners = ((*[0] * middle, *parts, *[0] * len(after)) for parts in itertools.product((0, 1), repeat=2))
-    return [graph.reshape(graph.slice(whole, at, (*before, 1, 1, *after)), before + after) for at in corners]
+    left, right = (
+        graph.make(ops.Concatenate(len(own)), *(graph.reshape(x, (*own, 1)) for x in parts))
+        for own, parts in ((dims, lefts), (others, rights))
+    )
+    whole, middle = graph.make(op, left, right), len(dims) - len(op.lhs_contracting_dims)
+    before, after = whole.shape.dims[:middle], whole.shape.dims[middle + 1 : -1]
+    corners = ((*[0] * middle, i, *[0] * len(after), j) for i, j in itertools.product((0, 1), repeat=2))
+    return [graph.reshape(graph.slice(whole, at, (*before, 1, *after, 1)), before + after) for at in corners]
 
 
 def positions(graph: Graph, dims: Dims, type: ElementType) -> Instruction:

@@ -152,6 +152,12 @@ def gather(graph: Graph, op: ops.Gather, node: Instruction) -> Instruction | Non
     return placed(graph, strided(graph, x, box.picks), dims, box.targets) if box else None
 
 
+def is_copied_first(graph: Graph, value: Instruction) -> bool:
+    """Whether it is an argument that an update may not overwrite."""
+    op = value.op
+    return isinstance(op, ops.Parameter) and all(op.number != n for n, _ in graph.options.donated)
+
+
 def scatter(graph: Graph, op: ops.Scatter, node: Instruction) -> Instruction | None:
     access = access_of(node)
     if not access.updates[0].shape.size:
@@ -180,6 +186,7 @@ def scatter(graph: Graph, op: ops.Scatter, node: Instruction) -> Instruction | N
             inside = graph.apply("and", inside, graph.compare("LE", start, size - extent))
         is_partial |= extent > 1 and (low < 0 or high > size - extent)
     is_plain = splat_of(inside) and (recognise(op.to_apply).name == "overwrite" or dims == whole)
+    is_plain = is_plain or (splat_of(inside) and is_copied_first(graph, access.operands[0]))
     if (is_partial and graph.options.scatter_drops == "element") or not (
         is_plain or windows[0].shape.size <= SMALL_WINDOW
     ):

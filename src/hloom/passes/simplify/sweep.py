@@ -6,7 +6,7 @@ from hloom import ops
 from hloom.ir import Module
 from hloom.options import Options
 from hloom.passes.rewriter import Rules, rewrite
-from hloom.passes.simplify import algebra, control_flow, indexing, reductions, views
+from hloom.passes.simplify import algebra, control_flow, indexing, reductions, views, windows
 from hloom.passes.simplify.folding import fold, splat_constant
 from hloom.passes.simplify.transposed_updates import transposed_update
 from hloom.passes.simplify.views import before_views, empty
@@ -33,7 +33,7 @@ RULES: Rules = {
     ops.Pad: [empty, views.pad, fold],
     ops.Reduce: [empty, reductions.reduce, fold],
     ops.ReducePrecision: [empty, before_views, fold],
-    ops.ReduceWindow: [empty, reductions.spread_window],
+    ops.ReduceWindow: [empty, reductions.spread_window, windows.separate],
     ops.Reshape: [empty, views.reshape, fold],
     ops.Reverse: [empty, views.reverse, fold],
     ops.Scatter: [empty, indexing.scatter, fold],

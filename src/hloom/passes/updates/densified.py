@@ -10,8 +10,8 @@ from hloom.options import Options
 from hloom.passes.expand.decompose import is_pointwise, mapped
 from hloom.passes.rewriter import Graph, Rules, rewrite
 from hloom.passes.simplify.folding import splat_of
-from hloom.passes.simplify.indexing import SMALL_WINDOW, index_components
-from hloom.passes.simplify.views import placed
+from hloom.passes.simplify.indexing import SMALL_WINDOW, index_components, is_copied_first
+from hloom.passes.simplify.views import placed, strided
 
 
 def _stencil(graph: Graph, op: ops.DynamicUpdateSlice, node: Instruction) -> Instruction | None:
@@ -29,6 +29,30 @@ def _stencil(graph: Graph, op: ops.DynamicUpdateSlice, node: Instruction) -> Ins
     flags = window.shape.with_type(ElementType.PRED)
     inside = graph.make(pad, graph.full(True, flags), graph.scalar(False, flags.type))
     return graph.apply("select", inside, graph.make(pad, window, graph.scalar(0, x.shape.type)), x)
+
+
+def _as_pieces(graph: Graph, op: ops.DynamicUpdateSlice, node: Instruction) -> Instruction | None:
+    """A thick slab at a known place in an argument. Much of a copy of the whole would be overwritten."""
+    x, window, *starts = node.operands
+    dims, known = x.shape.dims, [splat_of(start) for start in starts]
+    picked = [dim for dim, size in enumerate(dims) if window.shape.dims[dim] < size]
+    if (
+        len(picked) != 1
+        or window.shape.size <= max(SMALL_WINDOW, x.shape.size // 5)
+        or not is_copied_first(graph, x)
+    ):
+        return None
+    (dim,) = picked
+    if (at := known[dim]) is None:
+        return None
+    start = max(0, min(at, dims[dim] - window.shape.dims[dim]))
+    before, after = (
+        [strided(graph, x, [part if n == dim else range(size) for n, size in enumerate(dims)])]
+        if part
+        else []
+        for part in (range(start), range(start + window.shape.dims[dim], dims[dim]))
+    )
+    return graph.make(ops.Concatenate(dim), *before, window, *after)
 
 
 def _one_in_each_row(graph: Graph, op: ops.Scatter, node: Instruction) -> Instruction | None:
@@ -60,7 +84,7 @@ def _as_select(graph: Graph, update: Instruction) -> Instruction | None:
     if type(update.op) is not ops.DynamicUpdateSlice or graph.is_shared(update):
         return None
     (x, window, *starts), dims = update.operands, update.shape.dims
-    if not isinstance(x.op, ops.Parameter) or any(x.op.number == n for n, _ in graph.options.donated):
+    if not is_copied_first(graph, x):
         return None
     picked = [dim for dim, size in enumerate(dims) if window.shape.dims[dim] < size]
     if len(picked) != 1 or window.shape.dims[dim := picked[0]] != 1 or x.shape.size <= SMALL_WINDOW:
@@ -82,7 +106,7 @@ def _read_through(graph: Graph, op: ops.Dot | ops.Reduce, node: Instruction) -> 
 def dissolve_updates(module: Module, options: Options) -> Module:
     rules: Rules = {
         ops.Dot: [_read_through],
-        ops.DynamicUpdateSlice: [_stencil],
+        ops.DynamicUpdateSlice: [_stencil, _as_pieces],
         ops.Reduce: [_read_through],
         ops.Scatter: [_one_in_each_row],
     }

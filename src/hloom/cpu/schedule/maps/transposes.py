@@ -99,7 +99,8 @@ class _Tiles:
     def __init__(self, run: Variables, side: int, group: int) -> None:
         self._run, self.length = run, extent_of(run)
         self.side, self._count = side, -(-self.length // side)
-        self._group = group = min(group, self._count)
+        # A second block that is not full would leave one thread with little to do.
+        self._group = group = self._count if self._count < 2 * group else group
         self.block, self._tile = counter("block", -(-self._count // group)), counter("tile", group)
         wanted = (self.block * group + self._tile) * side
         last = max(self.length - side, 0)

@@ -117,7 +117,7 @@ class _Site:
     def _may_tridiagonalise(self, op: Op, matrices: Shape, count: int) -> bool:
         side, limits = matrices.dims[-1], self.limits
         fits = 1 < side <= limits.tridiagonal_bytes[self.vectors] // matrices.type.real.dtype.itemsize
-        repays = count >= limits.least_batch ** (1 if self.in_loop else 2) or not limits.has_lapack
+        repays = count >= limits.least_batch * (1 if self.in_loop else 4) or not limits.has_lapack
         return isinstance(op, ops.Eigh) and fits and repays
 
     def _in_chunks(self, node: Instruction, count: int, most: int) -> Values:
