@@ -136,6 +136,20 @@ def view(d, x):
     )
 
 
+@step(least_rank=2)
+def fields(d, x):
+    """The rows as short records, whose fields are used one by one."""
+    d.note(width=(width := min(d.pick(2, 3, 5, 6, 7, 9, 12, 17), x.size)))
+    order = d.rng.permutation(width)
+    run = d.named(
+        restack=lambda x: jnp.stack([x[:, a] * x[:, b] for a, b in enumerate(order)], 1),
+        permute=lambda x: x[:, order],
+        update=lambda x: x.at[:, order[0]].set(x[:, order[-1]]),
+        join=lambda x: jnp.concatenate([x[:, :1] * x, x[:, -2:]], 1),
+    )
+    return lambda x: run(x.ravel()[: x.size // width * width].reshape(-1, width))
+
+
 @step()
 def reduce(d, x):
     axis = d.axis(x)
@@ -172,7 +186,9 @@ def scan(d, x):
 @step("if")
 def window(d, x):
     moving = {int(d.rng.integers(x.ndim)) for _ in range(2)}
-    sizes = tuple(min(d.pick(2, 3, 3, 5, 16), n) if dim in moving else 1 for dim, n in enumerate(x.shape))
+    sizes = tuple(
+        min(d.pick(2, 3, 3, 5, 7, 16, 50), n) if dim in moving else 1 for dim, n in enumerate(x.shape)
+    )
     strides, padding = d.pick(sizes, (1,) * x.ndim), d.pick("SAME", "VALID")
     d.note(sizes=sizes, strides=strides, padding=padding)
     lowest = -np.inf if _kind(x.dtype) == "f" else np.iinfo(x.dtype).min
@@ -216,6 +232,7 @@ def sort(d, x):
     return d.named(
         sort=partial(jnp.sort, axis=axis),
         argsort=partial(jnp.argsort, axis=axis),
+        smallest=lambda x: lax.slice_in_dim(jnp.argsort(x, axis), 0, min(x.shape[axis], 5), 1, axis),
         top_k=lambda x: lax.top_k(x, min(x.shape[-1], 5))[0],
         search=lambda x: jnp.searchsorted(jnp.arange(-50, 50).astype(x.dtype).sort(), x),
     )
@@ -244,14 +261,36 @@ def fourier(d, x):
 
 @step("f", least_rank=2)
 def algebra(d, x):
-    side = min(x.shape[-1], 24)
-    factor = d.named(cholesky=jnp.linalg.cholesky, inverse=jnp.linalg.inv, eigenvalues=jnp.linalg.eigvalsh)
+    d.note(side=(side := min(x.shape[-1], d.size(160))))
+    factor = d.named(
+        cholesky=jnp.linalg.cholesky,
+        inverse=jnp.linalg.inv,
+        eigenvalues=jnp.linalg.eigvalsh,
+        root=lambda a: (lambda w, v: v * w[:, None] ** 0.5 @ v.mT)(*jnp.linalg.eigh(a)),
+        qr=lambda a: jnp.linalg.qr(a)[0],
+        pseudoinverse=jnp.linalg.pinv,
+        tridiagonal=lambda a: lax.linalg.tridiagonal_solve(a[:, 0] / 4, a[:, -1] ** 2 + 9, a[:, 0] / 5, a),
+    )
 
     def run(x):
         rows = x[..., :side].reshape(-1, side)[: x.size // side**2 + 1].astype("float32")
         return factor(rows[:, :, None] * rows[:, None] / side + jnp.eye(side, dtype="float32"))
 
     return run
+
+
+@step("f", least_rank=2)
+def network(d, x):
+    """A recurrent one, whose inputs are the first elements."""
+    d.note(width=(width := d.size(400)), batch=(batch := d.pick(1, 1, d.size(32))))
+    weights = d.array((width, width), x.dtype)
+
+    def run(w, x):
+        rows = jnp.resize(x, (64, batch, width))
+        return lax.scan(lambda state, row: (jnp.tanh(state @ w / width + row),) * 2, rows[0], rows)[1]
+
+    run = jax.grad(lambda *a, run=run: (run(*a) ** 2).sum()) if d.named(value=False, gradient=True) else run
+    return lambda x: run(weights(), x)
 
 
 @step("f")
