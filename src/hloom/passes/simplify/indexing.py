@@ -153,7 +153,9 @@ def gather(graph: Graph, op: ops.Gather, node: Instruction) -> Instruction | Non
 
 
 def is_copied_first(graph: Graph, value: Instruction) -> bool:
-    """Whether it is an argument that an update may not overwrite."""
+    """Whether it is an argument that an update may not overwrite, or a view of one."""
+    while isinstance(value.op, ops.Reshape | ops.Slice):
+        value = value.operands[0]
     op = value.op
     return isinstance(op, ops.Parameter) and all(op.number != n for n, _ in graph.options.donated)
 

@@ -13,6 +13,9 @@ from hloom.passes.simplify.folding import splat_of
 from hloom.passes.simplify.indexing import SMALL_WINDOW, index_components, is_copied_first
 from hloom.passes.simplify.views import placed, strided
 
+_THICK_SLABS = 5
+"""A slab is thick if fewer than so many make the array."""
+
 
 def _stencil(graph: Graph, op: ops.DynamicUpdateSlice, node: Instruction) -> Instruction | None:
     """Nearly all of an array, made from several slices of it, would be stored and then copied into place."""
@@ -38,7 +41,7 @@ def _as_pieces(graph: Graph, op: ops.DynamicUpdateSlice, node: Instruction) -> I
     picked = [dim for dim, size in enumerate(dims) if window.shape.dims[dim] < size]
     if (
         len(picked) != 1
-        or window.shape.size <= max(SMALL_WINDOW, x.shape.size // 5)
+        or window.shape.size <= max(SMALL_WINDOW, x.shape.size // _THICK_SLABS)
         or not is_copied_first(graph, x)
     ):
         return None
