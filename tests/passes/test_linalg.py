@@ -319,3 +319,11 @@ def test_only_a_loop_of_swaps_becomes_a_permutation(function, shape, loops):
     module = optimized(module_of(function, a), Options(1))
     assert opcodes(*module.computations())["while"] == loops
     assert_close(hloom.compile(module, "reference")(a), jax.jit(function)(a), 1e-4)
+
+
+@pytest.mark.parametrize("left", [True, False])
+@pytest.mark.parametrize(("dtype", "batch"), [(F64, ()), (C64, (1,))])
+def test_threads_share_the_right_hand_sides_of_one_matrix(dtype, batch, left):
+    a, b = random(dtype, *batch, 50, 50) + 20 * np.eye(50, dtype=dtype), random(dtype, *batch, 50, 1201)
+    solve = partial(linalg.triangular_solve, left_side=left, transpose_a=True, conjugate_a=True)
+    assert_close(*run("lapack", solve, a, b if left else adjoint(b).copy()), 1e-5)

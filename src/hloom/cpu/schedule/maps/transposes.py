@@ -31,6 +31,7 @@ MOST_WASTE = 1.5
 
 def _crosswise(nodes: list[Expr], row: Expr, column: Expr, way: int = 1) -> list[Expr]:
     loads = (each for each in nodes if each.op is prim.LOAD and stride_in(each.args[0], row) == way)
+    loads = (each for each in loads if extent_of(each.free) >= LEAST_ELEMENTS)  # less is packed, once
     return [each for each in loads if abs(stride_in(each.args[0], column) or 0) > MOST_INTERLEAVED]
 
 

@@ -11,6 +11,10 @@ from hloom.passes.rewriter import Graph, Values
 PREFIXES = {ElementType.F32: "s", ElementType.F64: "d", ElementType.C64: "c", ElementType.C128: "z"}
 COMPLEX_NAMES = {"orgqr": "ungqr", "syevd": "heevd"}
 TRANSPOSES = {"NO_TRANSPOSE": "N", "TRANSPOSE": "T", "ADJOINT": "C"}
+_LEAST_COLUMNS, _LEAST_TERMS = 64, 1_000_000
+"""For each thread of a triangular solve."""
+_THREADED_BY_BLAS = 700
+"""From this side on, the runtime lets BLAS use its own threads."""
 
 
 def column_major(shape: Shape, batch_rank: int) -> Shape:
@@ -37,6 +41,31 @@ def _call(
     )
 
 
+def _solve(graph: Graph, op: ops.TriangularSolve, a: Instruction, b: Instruction) -> Instruction:
+    """One matrix with many right-hand sides becomes a batch with a part of them each, for threads to share."""
+    side, diag, trans = "RL"[op.left_side], "NU"[op.unit_diagonal], TRANSPOSES[op.transpose_a]
+    letters = {"side": side, "uplo": "UL"[op.lower], "trans_x": trans, "diag": diag}
+    size, along = a.shape.dims[-1], b.shape.rank - 2 + op.left_side
+    count = b.shape.dims[along]
+    parts = min(graph.options.threads, count // _LEAST_COLUMNS, size * size * count // _LEAST_TERMS)
+    if parts < 2 or a.shape.size > size * size or size >= _THREADED_BY_BLAS:
+        return _call(graph, "trsm", (a, b), [b.shape], 1, **letters)[0]
+    order, width = (1, 0) if op.left_side else (0, 1), -(-count // parts)
+    sides = graph.transpose(graph.reshape(b, b.shape.dims[-2:]), order)
+    pad = ops.Pad((0, 0), (parts * width - count, 0), (0, 0))
+    split = graph.reshape(graph.make(pad, sides, graph.scalar(0, b.shape.type)), (parts, width, size))
+    turned = (0, *(dim + 1 for dim in order))
+    split, copies = (
+        graph.transpose(split, turned),
+        graph.broadcast(graph.reshape(a, (size, size)), (parts, size, size), (1, 2)),
+    )
+    (x,) = _call(graph, "trsm", (copies, split), [split.shape], 1, **letters)
+    joined = graph.slice(
+        graph.reshape(graph.transpose(x, turned), (parts * width, size)), (0, 0), (count, size)
+    )
+    return graph.reshape(graph.transpose(joined, order), b.shape.dims)
+
+
 def as_lapack_call(graph: Graph, node: Instruction, vectors: bool) -> Values:
     """The results of an op on one of LAPACK's types. Without `vectors`, those have no meaning."""
     op, operands, results = node.op, node.operands, node.shape.leaves()
@@ -48,8 +77,7 @@ def as_lapack_call(graph: Graph, node: Instruction, vectors: bool) -> Values:
         case ops.CheckedCholesky():
             return _call(graph, "potrf", operands, results, uplo=uplo)
         case ops.TriangularSolve():
-            side, diag, trans = "RL"[op.left_side], "NU"[op.unit_diagonal], TRANSPOSES[op.transpose_a]
-            return _call(graph, "trsm", operands, results, 1, side=side, uplo=uplo, trans_x=trans, diag=diag)
+            return [_solve(graph, op, *operands)]
         case ops.Qr():
             return _call(graph, "geqrf", operands, results)
         case ops.HouseholderProduct():
