@@ -327,3 +327,14 @@ def test_threads_share_the_right_hand_sides_of_one_matrix(dtype, batch, left):
     a, b = random(dtype, *batch, 50, 50) + 20 * np.eye(50, dtype=dtype), random(dtype, *batch, 50, 1201)
     solve = partial(linalg.triangular_solve, left_side=left, transpose_a=True, conjugate_a=True)
     assert_close(*run("lapack", solve, a, b if left else adjoint(b).copy()), 1e-5)
+
+
+@pytest.mark.parametrize(("left", "lower", "turned"), [*itertools.product([True, False], repeat=3)])
+def test_many_right_hand_sides_of_doubles_are_solved_in_halves(left, lower, turned):
+    a, b = random(F64, 2, 25, 25) / 5 + np.eye(25), random(F64, 2, *((25, 600) if left else (600, 25)))
+    modes = {"left_side": left, "lower": lower, "transpose_a": turned, "unit_diagonal": left == lower}
+    with jax.enable_x64():
+        solve = partial(linalg.triangular_solve, **modes)
+        executable, expected = hloom.compile(module_of(solve, a, b)), solve(a, b)
+    assert any("dot" in each.name or "tiles" in each.schedule for each in executable.report.kernels)
+    np.testing.assert_allclose(executable(a, b)[0], expected, rtol=1e-9, atol=1e-9)

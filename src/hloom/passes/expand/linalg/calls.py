@@ -42,7 +42,7 @@ def _call(
 
 
 def _solve(graph: Graph, op: ops.TriangularSolve, a: Instruction, b: Instruction) -> Instruction:
-    """One matrix with many right-hand sides becomes a batch with a part of them each, for threads to share."""
+    """One matrix with many right-hand sides becomes a batch, each with some of them, for threads to share."""
     side, diag, trans = "RL"[op.left_side], "NU"[op.unit_diagonal], TRANSPOSES[op.transpose_a]
     letters = {"side": side, "uplo": "UL"[op.lower], "trans_x": trans, "diag": diag}
     size, along = a.shape.dims[-1], b.shape.rank - 2 + op.left_side
