@@ -89,3 +89,21 @@ def test_a_few_wide_elements_are_a_row_of_a_scatter(width):
 
 def test_a_tall_complex_product():
     agrees(lambda x, y: x.T @ y, *(whole_numbers(np.complex128, 3301, width) for width in (9, 21)))
+
+
+@pytest.mark.parametrize("dtype", [np.complex64, np.complex128])
+def test_products_of_interleaved_parts_have_the_bits_of_separate_ones(dtype):
+    def products(a, b):
+        whole = a * b - (0.6 + 0.8j) * a * b[0]
+        return whole, jax.lax.complex(a.imag * b.imag, a.real * b.real), a * b
+
+    a, b = ((floats(1003) + 1j * floats(1003)).astype(dtype) for _ in range(2))
+    a[:3] = np.inf, complex(0, np.nan), -0.0
+    module = module_of(products, a, b)
+    for mine, theirs in zip(
+        hloom.compile(module)(a, b), hloom.compile(module, "reference")(a, b), strict=True
+    ):
+        np.testing.assert_allclose(mine, theirs, rtol=1e-5)
+    with np.errstate(invalid="ignore"):
+        np.testing.assert_array_equal(mine.real, a.real * b.real - a.imag * b.imag)
+        np.testing.assert_array_equal(mine.imag, a.real * b.imag + a.imag * b.real)

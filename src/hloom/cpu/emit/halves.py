@@ -7,12 +7,13 @@ from hloom.backend.emitter import Emitter
 from hloom.backend.instructions import ELEMENTS, SPELLINGS
 from hloom.ir import post_order
 from hloom.loops import prim
-from hloom.loops.build import bitcast, cast, const
+from hloom.loops.build import bitcast, const
 from hloom.loops.complexes import Complex, pack
 from hloom.loops.nodes import Expr, Type
 
 _HALF_OF = {Type.U64: Type.U32, Type.U128: Type.U64}
 _PART_OF = {Type.U32: Type.F32, Type.U64: Type.F64}
+_ALIKE = {(op, op) for op in (prim.ADD, prim.SUB, prim.MUL, prim.NEG)} | {(prim.SUB, prim.ADD)}
 _Pair = tuple[Expr, Expr]
 
 
@@ -40,38 +41,49 @@ def shuffled(emitter: Emitter, node: Expr, code: Code) -> Value | None:
 
 
 def _side_by_side(emitter: Emitter, halves: tuple[Expr, Expr], lanes: int, code: Code) -> Value | None:
-    """Sums of complex numbers treat both parts alike, so those stay interleaved (SLP)."""
+    """Sums and products of complex numbers treat both parts nearly alike, so those stay interleaved (SLP)."""
     part = _PART_OF[halves[0].type]
     root = bitcast(halves[0], part), bitcast(halves[1], part)
     pairs = post_order([root], _operands)
-    wholes = {pair: _whole(*pair) for pair in pairs if not _operands(pair)}
-    if root in wholes or any(whole is None for whole in wholes.values()):
+    sources = {pair: _source(*pair) for pair in pairs if not _operands(pair)}
+    if root in sources or None in sources.values():
         return None
     values: dict[_Pair, Value] = {}
     for pair in pairs:
-        if (whole := wholes.get(pair)) is None:
-            values[pair] = SPELLINGS[pair[0].op](code, pair[0], [values[each] for each in _operands(pair)])
-        else:
-            values[pair] = code.convert("bitcast", emitter.widened(whole, lanes), ELEMENTS[part], 2 * lanes)
+        if source := sources.get(pair):
+            whole, picks = source
+            both = code.convert("bitcast", emitter.widened(whole, lanes), ELEMENTS[part], 2 * lanes)
+            order = [2 * lane + pick for lane in range(lanes) for pick in picks]
+            values[pair] = both if picks == (0, 1) else code.shuffle(both, None, order)
+            continue
+        operands = [values[each] for each in _operands(pair)]
+        values[pair] = SPELLINGS[pair[0].op](code, pair[0], operands)
+        if pair[0].op is not pair[1].op:
+            imag = SPELLINGS[pair[1].op](code, pair[1], operands)
+            values[pair] = code.shuffle(values[pair], imag, [n + n % 2 * 2 * lanes for n in range(2 * lanes)])
     return values[root]
 
 
 def _operands(pair: _Pair) -> list[_Pair]:
     real, imag = pair
-    is_alike = real.op is imag.op and real.op in (prim.ADD, prim.SUB, prim.NEG)
-    return list(zip(real.args, imag.args)) if is_alike else []
+    return list(zip(real.args, imag.args)) if (real.op, imag.op) in _ALIKE else []
 
 
-def _whole(real: Expr, imag: Expr) -> Expr | None:
-    """The complex number of which these are the parts, if it is at hand."""
-    if real.op is imag.op is prim.CONST:
-        return pack(Complex(real, imag))
-    if real.op is not prim.BITCAST or real.args[0].op is not prim.CAST:
+def _source(first: Expr, second: Expr) -> tuple[Expr, tuple[int, int]] | None:
+    """The complex number of which these are parts, if it is at hand, and which of its parts they are."""
+    if first.op is second.op is prim.CONST:
+        return pack(Complex(first, second)), (0, 1)
+    a, b = _part(first), _part(second)
+    return (a[0], (a[1], b[1])) if a and b and a[0] is b[0] else None
+
+
+def _part(value: Expr) -> tuple[Expr, int] | None:
+    if value.op is not prim.BITCAST or (half := value.args[0]).op is not prim.CAST:
         return None
-    (whole,) = real.args[0].args
-    if _HALF_OF.get(whole.type) is not (half := real.args[0].type):
+    (whole,) = half.args
+    if _HALF_OF.get(whole.type) is not half.type:
         return None
-    return whole if imag is bitcast(cast(whole >> half.bits, half), real.type) else None
+    return (whole.args[0], 1) if _is_shift(whole, prim.SHR) else (whole, 0)
 
 
 def _selected(emitter: Emitter, node: Expr, code: Code) -> Value | None:

@@ -13,8 +13,8 @@ WORTH_DOUBLING = (12, 1 << 14), (18, 1 << 17)
 """From each of these numbers of dependent steps and of elements on, the longer code repays compiling."""
 UNOVERLAPPED = 64
 """A processor sees no second trip beyond so many steps, so half of the elements repay."""
-WIDE = 5
-"""So many nodes for each dependent step keep a processor busy as they are."""
+WIDE = 5, 12
+"""So many nodes for each dependent step keep a processor busy; the second, if the steps are on floats."""
 MOST_NODES = 1500
 MOST_NODES_DOUBLED_TWICE = 400
 
@@ -28,7 +28,8 @@ def chains(nodes: Sequence[Expr], varying: Set[Expr], elements: int, machine: Ma
         depth[each] = max((depth[arg] for arg in each.args), default=0) + (not varying.isdisjoint(each.free))
     steps = max(depth.values())
     elements *= machine.runs * (2 if steps >= UNOVERLAPPED else 1)
-    if sum(not varying.isdisjoint(each.free) for each in nodes) >= WIDE * steps:
+    is_arithmetic = any(each.type.is_float and each.op in (prim.ADD, prim.MUL, prim.FMA) for each in nodes)
+    if sum(not varying.isdisjoint(each.free) for each in nodes) >= WIDE[is_arithmetic] * steps:
         return 1
     # The indices of gathers fill the registers sooner.
     gathers = any(e.op is prim.LOAD and any(stride_in(e.args[0], v) is None for v in varying) for e in nodes)
