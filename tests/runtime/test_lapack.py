@@ -271,3 +271,22 @@ def test_blas_has_its_threads_back_after_calls_that_overlap():
     finally:
         set_(before)
     np.testing.assert_allclose(results, [np.linalg.svd(a, compute_uv=False)] * 24, atol=1e-4)
+
+
+@pytest.mark.parametrize("lower", [True, False])
+@pytest.mark.parametrize("dtype", DTYPES[:2])
+def test_middling_eigenproblems_at_any_scale(dtype, lower):
+    limits, given = np.finfo(dtype), random((6, 40, 40), dtype)
+    given *= np.array([1, 0, limits.max / 16, limits.tiny * 1e4, 1, 1], dtype)[:, None, None] / 2
+    given[4, 5, 5] = np.nan
+    given[5, *((0, 9) if lower else (9, 0))] = np.inf  # in the triangle that is not read
+    solve = partial(linalg.eigh, lower=lower, symmetrize_input=False)
+    with jax.enable_x64():
+        (v, w), expected = hloom.compile(module_of(solve, given))(given), np.asarray(jax.jit(solve)(given)[1])
+    assert np.isnan(w[4]).any()
+    for a, vectors, values, theirs in (each for n, each in enumerate(zip(given, v, w, expected)) if n != 4):
+        half, scale = np.tril(a) if lower else np.triu(a).T, abs(theirs).max() or 1
+        np.testing.assert_allclose(values / scale, theirs / scale, atol=200 * limits.eps)
+        np.testing.assert_allclose(
+            np.tril(vectors * (values / scale) @ vectors.T), half / scale, atol=200 * limits.eps
+        )

@@ -136,3 +136,43 @@ row:
 done:
   ret void
 }
+
+; The largest magnitude in a triangle, if that is finite and far from 1; else 1. `n` is positive.
+define void @extreme_size_$name(ptr %a, i64 %n, i64 %is_lower, ptr %size) nounwind {
+entry:
+  %lower = icmp ne i64 %is_lower, 0
+  br label %column
+column:
+  %j = phi i64 [0, %entry], [%j.next, %advance]
+  %before = phi $T [0.0, %entry], [%largest, %advance]
+  %j.next = add i64 %j, 1
+  %top = select i1 %lower, i64 %j, i64 0
+  %bottom = select i1 %lower, i64 %n, i64 %j.next
+  %skipped = mul i64 %j, %n
+  br label %element
+element:
+  %i = phi i64 [%top, %column], [%i.next, %element]
+  %so_far = phi $T [%before, %column], [%largest, %element]
+  %index = add i64 %skipped, %i
+  %at = getelementptr $T, ptr %a, i64 %index
+  %value = load $T, ptr %at
+  %magnitude = call $T @llvm.fabs.$name($T %value)
+  %larger = fcmp ogt $T %magnitude, %so_far
+  %largest = select i1 %larger, $T %magnitude, $T %so_far
+  %i.next = add i64 %i, 1
+  %more = icmp slt i64 %i.next, %bottom
+  br i1 %more, label %element, label %advance
+advance:
+  %others = icmp slt i64 %j.next, %n
+  br i1 %others, label %column, label %done
+done:
+  %huge = fcmp ogt $T %largest, 0x4320000000000000  ; 2^51
+  %tiny = fcmp olt $T %largest, 0x3CC0000000000000  ; 2^-51
+  %extreme = or i1 %huge, %tiny
+  %ratio = fdiv $T %largest, %largest
+  %usable = fcmp oeq $T %ratio, 1.0
+  %scales = and i1 %extreme, %usable
+  %chosen = select i1 %scales, $T %largest, $T 1.0
+  store $T %chosen, ptr %size
+  ret void
+}

@@ -101,6 +101,11 @@ class Recipe:
         return shape.dims[-rank:]
 
     @property
+    def count(self) -> int:
+        """Of matrices in the batch."""
+        return math.prod(self._batch or ())
+
+    @property
     def has_more_operands(self) -> bool:
         return self._claimed["operand"] < len(self._call.operands)
 
@@ -162,6 +167,14 @@ class Recipe:
     def spread_nan_pivot(self, factors: Ref, m: int, n: int) -> None:
         sizes = (Ref(ABSOLUTE, size) for size in (m, n, 1 + self.type.is_complex))
         self._step(driver()[f"spread_nan_{self.type.real}"], [factors, *sizes])
+
+    def extreme_size(self, a: Ref, n: int, uplo: str) -> Ref:
+        """What a real triangle must be divided by, to be far from overflow and underflow."""
+        size = self.scratch(1)
+        self._step(
+            driver()[f"extreme_size_{self.type}"], [a, Ref(ABSOLUTE, n), Ref(ABSOLUTE, uplo == "L"), size]
+        )
+        return size
 
     def unpack_eigenvectors(self, target: Ref, packed: Ref, imaginary: Ref) -> None:
         self._step(
@@ -226,7 +239,7 @@ class Recipe:
 
     def _threading(self, workers: Workers) -> tuple[int, tuple[int, int] | None]:
         """How many threads share the batch, and what keeps BLAS from adding its own."""
-        batch = math.prod(self._batch or ())
+        batch = self.count
         size = max((shape.size for shape in self._call.operands), default=0) // max(batch, 1)
         cycles = batch * (_CALL_CYCLES + size * (4 + math.isqrt(size) // 4))
         tasks = max(min(workers.count, batch, _MOST_TASKS, cycles // _TASK_CYCLES), 1)
@@ -242,7 +255,7 @@ class Recipe:
         for kind, claimed in self._claimed.items():
             count = len(self._shapes[kind])
             self.require(claimed == count, f"it has {count} {kind}s, but must have {claimed}")
-        head = [math.prod(self._batch or ()), self._scratch_bytes, *self._claimed.values()]
+        head = [self.count, self._scratch_bytes, *self._claimed.values()]
         tasks, controls = self._threading(workers)
         head += [tasks, workers.share, *(controls or (0, 0))]
         table = words([*head, *self._steps, 0])

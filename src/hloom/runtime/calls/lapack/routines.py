@@ -129,10 +129,29 @@ def _gesdd_needs(mode: str, small: int, large: int, is_complex: bool) -> tuple[i
     return square + 3 * small + max(side, small * (3 * small + 4)), 0
 
 
+_UNBLOCKED_SIDES = range(33, 97)
+
+
+def _unblocked_syevd(p: Recipe, a: Ref, values: Ref, n: int) -> None:
+    """The steps of `syevd`. Its blocked ones take OpenBLAS's one lock so often that threads wait for it."""
+    uplo, one, unused = p.letter("uplo", "LU"), p.constant(1, p.type), p.scratch(1, p.integer)
+    below, taus, vectors, size = p.scratch(n), p.scratch(n), p.scratch(n * n), p.extreme_size(a, n, uplo)
+    p.call("lascl", uplo, 0, 0, size, one, n, n, a, n, unused)
+    p.call("sytd2", uplo, n, a, n, values, below, taus, unused)
+    work = Work(p.type, 1 + 4 * n + n * n), Work(p.integer, 3 + 5 * n)
+    p.call("stedc", "I", n, values, below, vectors, n, *work, _info(p))
+    p.call("ormtr", "L", uplo, "N", n, n, a, n, taus, vectors, n, p.scratch(n), n, unused)
+    p.call("lascl", "G", 0, 0, one, size, n, 1, values, n, unused)
+    p.copy(vectors, a)
+
+
 def _syevd(name: str, p: Recipe) -> None:
     _, n = p.dims(0, 2)
     mode, a, values = p.letter("mode", "NV"), p.updated(n, n), p.result(n, type=p.type.real)
     v = n if mode == "V" else 0
+    if v in _UNBLOCKED_SIDES and p.count > 1 and not p.type.is_complex:
+        _unblocked_syevd(p, a, values, n)
+        return
     if p.type.is_complex:
         work = [Work(p.type, 1 + n + v + v * v), Work(p.type.real, 1 + n + 4 * v + 2 * v * v)]
     else:
