@@ -56,7 +56,7 @@ class Choices:
     def at_nan(self) -> str | None:
         """If it is associative and idempotent but for elements with a NaN: what such an element does."""
         states = np.arange(len(self.table))
-        has_nan = np.isnan(self.keys(states)).any(0)
+        has_nan = np.asarray(np.isnan(np.stack(self.keys(states))).any(0))
         numbers = states[~has_nan]
         among, by_nan = self.table[np.ix_(numbers, numbers)], self.table[:, has_nan]
         groups = np.array_equal(self.table[self.table[:, numbers]][..., numbers], self.table[:, among])

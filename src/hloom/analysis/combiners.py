@@ -237,6 +237,7 @@ def _name_of(result: Term, choices: Choices) -> str:
     """The function that has this table. Places among the samples stand for values, and NaN is the last."""
     old, new = np.indices(choices.table.shape)
     larger, smaller = np.maximum(old, new), np.minimum(old, new)
+    tables: dict[str, Any]
     if result.type is ElementType.PRED:
         tables = {"or": larger, "and": smaller, "xor": old ^ new}
     else:

@@ -28,7 +28,8 @@ def _product(left: Array, right: Array) -> Array:
     """Batched matrix products. A long sum of floats is done in double precision, in any order."""
     terms = left.shape[-1]
     if terms > LONGEST_FOLD:
-        return numbers.double(left) @ numbers.double(right) if left.dtype.kind in "fc" else left @ right
+        is_float = left.dtype.kind in "fc"
+        return np.asarray(numbers.double(left) @ numbers.double(right) if is_float else left @ right)
     total = np.zeros((*left.shape[:-1], right.shape[-1]), left.dtype)
     for term in range(terms):
         total += left[..., term, None] * right[..., None, term, :]

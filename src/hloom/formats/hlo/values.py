@@ -261,9 +261,8 @@ def _mesh_groups(mesh: Mesh, axes_text: str) -> Array:
     Sharding(mesh, replicated=axes)  # checks that the axes are distinct parts of the mesh
     others = [axis for axis in mesh.parts(axes) if not any(_holds(used, axis) for used in axes)]
     order = np.argsort(mesh.position([*others, *axes]))
-    return np.array(sorted(mesh.devices) or range(mesh.size))[order].reshape(
-        -1, math.prod(a.size for a in axes)
-    )
+    devices: Array = np.array(sorted(mesh.devices) or range(mesh.size))[order]
+    return devices.reshape(-1, math.prod(a.size for a in axes))
 
 
 def _holds(whole: MeshAxis, part: MeshAxis) -> bool:
