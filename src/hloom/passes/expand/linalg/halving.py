@@ -5,7 +5,6 @@ from __future__ import annotations
 from hloom import ops
 from hloom.ir import ElementType, Instruction
 from hloom.passes.rewriter import Graph
-from hloom.passes.simplify.views import strided
 
 _LONGEST_SIDE = 128
 _LEAST_COLUMNS = 512
@@ -23,11 +22,13 @@ def solve_in_halves(graph: Graph, op: ops.TriangularSolve, a: Instruction, b: In
     rank, side = a.shape.rank, a.shape.dims[-1]
     batch, along = tuple(range(rank - 2)), rank - 1 - op.left_side
 
-    def block(rows: range, columns: range) -> Instruction:
-        return strided(graph, a, [*map(range, a.shape.dims[:-2]), rows, columns])
+    def block(rows: range, columns: range, x: Instruction = a) -> Instruction:
+        starts, dims = (*[0] * len(batch), rows.start, columns.start), (len(rows), len(columns))
+        return graph.slice(x, starts, (*x.shape.dims[:-2], *dims))
 
     def given(span: range) -> Instruction:
-        return strided(graph, b, [span if dim == along else range(n) for dim, n in enumerate(b.shape.dims)])
+        rows, columns = map(range, b.shape.dims[-2:])
+        return block(span, columns, b) if op.left_side else block(rows, span, b)
 
     halves = range(side // 2), range(side // 2, side)
     goes_down = (op.lower == (op.transpose_a == "NO_TRANSPOSE")) == op.left_side
