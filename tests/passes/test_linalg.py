@@ -330,11 +330,15 @@ def test_threads_share_the_right_hand_sides_of_one_matrix(dtype, batch, left):
 
 
 @pytest.mark.parametrize(("left", "lower", "turned"), [*itertools.product([True, False], repeat=3)])
-def test_many_right_hand_sides_of_doubles_are_solved_in_halves(left, lower, turned):
-    a, b = random(F64, 2, 25, 25) / 5 + np.eye(25), random(F64, 2, *((25, 600) if left else (600, 25)))
+def test_many_right_hand_sides_in_every_mode(left, lower, turned):
+    a, b = random(F64, 2, 25, 25) / 5 + np.eye(25), random(F64, 2, *((25, 603) if left else (603, 25)))
     modes = {"left_side": left, "lower": lower, "transpose_a": turned, "unit_diagonal": left == lower}
-    with jax.enable_x64():
-        solve = partial(linalg.triangular_solve, **modes)
-        executable, expected = hloom.compile(module_of(solve, a, b)), solve(a, b)
-    assert any("dot" in each.name or "tiles" in each.schedule for each in executable.report.kernels)
-    np.testing.assert_allclose(executable(a, b)[0], expected, rtol=1e-9, atol=1e-9)
+    assert_close(*run("lapack", partial(linalg.triangular_solve, **modes), a, b), 1e-9)
+
+
+def test_a_solve_takes_its_rows_as_they_lie():
+    a, b = random(F32, 40, 40) / 9 + np.eye(40, dtype=F32), random(F32, 40, 600)
+    solve = partial(linalg.triangular_solve, left_side=True, lower=True)
+    executable = hloom.compile(module_of(lambda a, b: solve(a, b + 1), a, b))
+    assert len(executable.report.kernels) == 2
+    np.testing.assert_allclose(executable(a, b)[0], solve(a, b + 1), rtol=1e-4, atol=1e-4)

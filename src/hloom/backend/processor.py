@@ -25,6 +25,10 @@ class Processor:
     def is_x86(self) -> bool:
         return self.triple.startswith("x86_64")
 
+    @property
+    def vector_bytes(self) -> int:
+        return 64 if "avx512vl" in self.features else 32 if "avx2" in self.features else 16
+
     def machine(self, level: int = 2) -> Any:
         """A new LLVM target machine that makes position-independent code."""
         _start_llvm()

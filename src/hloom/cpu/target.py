@@ -24,10 +24,6 @@ class Target(Processor):
         return system_of(self.triple)
 
     @property
-    def vector_bytes(self) -> int:
-        return 64 if "avx512vl" in self.features else 32 if "avx2" in self.features else 16
-
-    @property
     def registers(self) -> int:
         return 32 if self.vector_bytes == 64 or not self.is_x86 else 16
 

@@ -124,6 +124,8 @@ class Kernels:
         buffers = self.outputs(instruction, self.placement.stored[instruction])
         if not size_of(instruction):
             pass
+        elif (source := self._undone_layout(instruction)) is not None:
+            self.copy(source, buffers[0], self.placement.stored[instruction], instruction)
         elif joins_fields(instruction, self.policy):
             self._store_fields(instruction, buffers[0])
         elif in_pieces(instruction, self.policy):
@@ -134,6 +136,12 @@ class Kernels:
         else:
             self._store_map(instruction, [Stored(each, strides_of(dims_of(instruction))) for each in buffers])
         values.bind(instruction, buffers)
+
+    def _undone_layout(self, value: Instruction) -> Buffer | None:
+        """The buffer of a value in another layout, if this transpose of it is that buffer as it lies."""
+        if not isinstance(value.op, ops.Transpose) or self.placement.also_stores[value]:
+            return None
+        return self._already_in(value, strides_of(value.shape.dims))
 
     def _store_map(self, instruction: Instruction, homes: list[Stored]) -> None:
         values, dims = self.values, dims_of(instruction)

@@ -8,7 +8,9 @@ it were not stored. It is stored, with a reason, when `legality` forbids evaluat
 from __future__ import annotations
 
 from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import dataclass, field
+from itertools import zip_longest
 
 from hloom import ops
 from hloom.ir import Instruction
@@ -57,6 +59,16 @@ def _pattern(instruction: Instruction, slot: int, kernel: Instruction, policy: P
         return (op, instruction.shape.dims, *(each.shape.dims for each in instruction.operands)), slot
     # Chained scatters read their operands alike, and so do the arrays of one reduction.
     return kernel if isinstance(op, ops.Scatter) else instruction, 0 if isinstance(op, ops.Reduce) else slot
+
+
+def _held_operands(instruction: Instruction) -> Iterator[Instruction]:
+    """A transpose that a call wants in just the layout that undoes it is the memory of what it transposes."""
+    op = instruction.op
+    layouts = op.operand_layout_constraints if isinstance(op, ops.CustomCall) else None
+    for operand, wanted in zip_longest(instruction.operands, layouts or ()):
+        order = operand.op.dimensions if wanted and isinstance(operand.op, ops.Transpose) else None
+        is_undone = order and all(order[dim] == n for n, dim in enumerate(reversed(wanted.minor_to_major)))
+        yield operand.operands[0] if is_undone else operand
 
 
 def plan_fusion(
@@ -109,7 +121,7 @@ class _Planner:
             isinstance(op, ops.GetTupleElement) and not self.legality.is_fusible(instruction)
         ):
             at = min([self.position[instruction], *(self.position[user] for user in self.users[instruction])])
-            for operand in instruction.operands:
+            for operand in _held_operands(instruction):
                 if not counts_places(operand, instruction):
                     self._need(operand, f"handed whole to {self._taker(instruction)}", at)
         elif not self.legality.is_fusible(instruction):

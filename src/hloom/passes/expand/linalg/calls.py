@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from hloom import ops
 from hloom.ir import ElementType, Instruction, Layout, Shape
@@ -11,10 +12,8 @@ from hloom.passes.rewriter import Graph, Values
 PREFIXES = {ElementType.F32: "s", ElementType.F64: "d", ElementType.C64: "c", ElementType.C128: "z"}
 COMPLEX_NAMES = {"orgqr": "ungqr", "syevd": "heevd"}
 TRANSPOSES = {"NO_TRANSPOSE": "N", "TRANSPOSE": "T", "ADJOINT": "C"}
-_LEAST_COLUMNS, _LEAST_TERMS = 64, 1_000_000
-"""For each thread of a triangular solve."""
-_THREADED_BY_BLAS = 700
-"""From this side on, the runtime lets BLAS use its own threads."""
+_LEAST_IN_LANES = 8
+"""So many right-hand sides are passed as rows, in which the runtime solves for a vector of them at once."""
 
 
 def column_major(shape: Shape, batch_rank: int) -> Shape:
@@ -42,28 +41,18 @@ def _call(
 
 
 def _solve(graph: Graph, op: ops.TriangularSolve, a: Instruction, b: Instruction) -> Instruction:
-    """One matrix with many right-hand sides becomes a batch, each with some of them, for threads to share."""
+    rank = b.shape.rank
+    turn = (*range(rank - 2), rank - 1, rank - 2)
+    in_lanes = not b.shape.type.is_complex and b.shape.dims[-2 + op.left_side] >= _LEAST_IN_LANES
+    if in_lanes and op.left_side:
+        trans = "TRANSPOSE" if op.transpose_a == "NO_TRANSPOSE" else "NO_TRANSPOSE"
+        mirrored = replace(op, left_side=False, transpose_a=trans)
+        return graph.transpose(_solve(graph, mirrored, a, graph.transpose(b, turn)), turn)
+    if in_lanes and op.transpose_a != "NO_TRANSPOSE":
+        op, a = replace(op, lower=not op.lower, transpose_a="NO_TRANSPOSE"), graph.transpose(a, turn)
     side, diag, trans = "RL"[op.left_side], "NU"[op.unit_diagonal], TRANSPOSES[op.transpose_a]
     letters = {"side": side, "uplo": "UL"[op.lower], "trans_x": trans, "diag": diag}
-    size, along = a.shape.dims[-1], b.shape.rank - 2 + op.left_side
-    count = b.shape.dims[along]
-    parts = min(graph.options.threads, count // _LEAST_COLUMNS, size * size * count // _LEAST_TERMS)
-    if parts < 2 or a.shape.size > size * size or size >= _THREADED_BY_BLAS:
-        return _call(graph, "trsm", (a, b), [b.shape], 1, **letters)[0]
-    order, width = (1, 0) if op.left_side else (0, 1), -(-count // parts)
-    sides = graph.transpose(graph.reshape(b, b.shape.dims[-2:]), order)
-    pad = ops.Pad((0, 0), (parts * width - count, 0), (0, 0))
-    split = graph.reshape(graph.make(pad, sides, graph.scalar(0, b.shape.type)), (parts, width, size))
-    turned = (0, *(dim + 1 for dim in order))
-    split, copies = (
-        graph.transpose(split, turned),
-        graph.broadcast(graph.reshape(a, (size, size)), (parts, size, size), (1, 2)),
-    )
-    (x,) = _call(graph, "trsm", (copies, split), [split.shape], 1, **letters)
-    joined = graph.slice(
-        graph.reshape(graph.transpose(x, turned), (parts * width, size)), (0, 0), (count, size)
-    )
-    return graph.reshape(graph.transpose(joined, order), b.shape.dims)
+    return _call(graph, "trsm", (a, b), [b.shape], 1, **letters)[0]
 
 
 def as_lapack_call(graph: Graph, node: Instruction, vectors: bool) -> Values:

@@ -15,7 +15,6 @@ from hloom.passes.expand.decompose import working_type
 from hloom.passes.expand.linalg import looped, spectra, sweeps, unrolled
 from hloom.passes.expand.linalg.arrays import COLUMNS, INT, ROWS, Array, Space, where
 from hloom.passes.expand.linalg.calls import as_lapack_call
-from hloom.passes.expand.linalg.halving import beats_blas, solve_in_halves
 from hloom.passes.expand.linalg.limits import Limits
 from hloom.passes.rewriter import Graph, Values, rewrite
 from hloom.records import record
@@ -97,8 +96,6 @@ class _Site:
         count = node.shape.size // n if isinstance(op, ops.TriangularSolve) else math.prod(space.batch)
         work = _work(op, m, n, self.vectors) * (4 if first.type.is_complex else 1)
         most = self.limits.most_unrolled(count, self.in_loop, type(op) in _VECTORS)
-        if isinstance(op, ops.TriangularSolve) and work > most and beats_blas(op, *node.operands):
-            return [solve_in_halves(self.graph, op, *node.operands)]
         by_qr = work > most and self._may_tridiagonalise(op, first, count)
         if work > most and self.limits.has_lapack and rank == 2 and not by_qr:
             return as_lapack_call(self.graph, node, self.vectors)

@@ -47,8 +47,6 @@ def driver() -> Code:
     text += _RESIZE.substitute(name="widen", From="i32", To="i64", cast="sext")
     text += _RESIZE.substitute(name="narrow", From="i64", To="i32", cast="trunc")
     typed = [
-        f"{step}_{name}"
-        for step in ("finite", "fail_at_nan", "spread_nan", "unpack", "extreme_size")
-        for name in floats
+        f"{step}_{name}" for step in ("finite", "fail_at_nan", "spread_nan", "unpack") for name in floats
     ]
     return load_ir(text, "run_table", "copy", "widen", "narrow", *typed)

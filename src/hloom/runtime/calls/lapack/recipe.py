@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from hloom.backend.artifact import ExternalCall
+from hloom.backend.objects import Code
 from hloom.errors import InvalidError, UnsupportedError
 from hloom.ir import Array, Dims, ElementType, Layout, Shape
 from hloom.records import record
@@ -18,6 +19,7 @@ from hloom.runtime.calls.attributes import read_attributes
 from hloom.runtime.calls.externals import External, call_error
 from hloom.runtime.calls.lapack.driver import ABSOLUTE, FIRST_BUFFER, SCRATCH, driver
 from hloom.runtime.calls.lapack.library import integer_type, routine_address, thread_controls
+from hloom.runtime.calls.lapack.own.writer import Routine, native
 from hloom.runtime.workers import Workers
 
 PREFIXES = {"s": ElementType.F32, "d": ElementType.F64, "c": ElementType.C64, "z": ElementType.C128}
@@ -31,6 +33,7 @@ OpenBLAS's threads spin for milliseconds after a call, on the cores that the nex
 _MOST_TASKS = 48
 """OpenBLAS has working memory for 50 callers at once, or more."""
 _CALL_CYCLES, _TASK_CYCLES = 500, 20_000
+_TASK_TERMS, _SIDES_TOGETHER = 300_000, 32
 
 
 @record
@@ -63,15 +66,19 @@ Argument = Ref | Work | int | str
 class Recipe:
     """A routine claims the operands and the results in order, and then lists its steps."""
 
-    def __init__(self, call: ExternalCall, target: str, config: str, type: ElementType) -> None:
+    def __init__(
+        self, call: ExternalCall, target: str, config: str, type: ElementType, workers: Workers
+    ) -> None:
         self.type, self.integer = type, integer_type()
         self._largest = int(np.iinfo(self.integer.dtype).max)
         self._call, self._target, self._attributes = call, target, read_attributes(call, config)
         self._claimed = {"operand": 0, "result": 0}
         self._shapes = {"operand": call.operands, "result": call.results}
         self._batch: Dims | None = None
+        self._workers, self._shares = workers, 1
         self._steps: list[int] = []
         self._constants: list[Array] = []
+        self._routines: list[Code] = []
         self._scratch_bytes = 0
 
     def require(self, holds: bool, message: str) -> None:
@@ -150,6 +157,21 @@ class Recipe:
         self._constants.append(np.array(value, type.dtype))
         return Ref(ABSOLUTE, address_of(self._constants[-1]), 0, type, 1)
 
+    def share_sides(self, count: int, side: int, is_own: bool) -> list[int]:
+        """Deals a lone triangle's right-hand sides out to the threads. The shares then stand for a batch."""
+        parts = min(self._workers.count, _MOST_TASKS, side * side * count // _TASK_TERMS)
+        if self.count != 1 or parts < 2 or (side >= _REPAYING_SIDE and not is_own):
+            return [count]
+        most = -(-count // (parts * _SIDES_TOGETHER)) * _SIDES_TOGETHER
+        counts = [min(most, count - first) for first in range(0, count, most)]
+        self._shares = len(counts)
+        return counts
+
+    def one_each(self, sizes: list[int]) -> Ref:
+        """An integer for each share."""
+        ref = self.constant([self.countable(size, "size") for size in sizes], self.integer)
+        return replace(ref, stride=self.integer.bytes * (len(sizes) > 1))
+
     def copy(self, source: Ref, target: Ref | None = None) -> Ref:
         """Copies to `target`, or to new scratch."""
         target = target or self.scratch(source.size, source.type)
@@ -168,18 +190,16 @@ class Recipe:
         sizes = (Ref(ABSOLUTE, size) for size in (m, n, 1 + self.type.is_complex))
         self._step(driver()[f"spread_nan_{self.type.real}"], [factors, *sizes])
 
-    def extreme_size(self, a: Ref, n: int, uplo: str) -> Ref:
-        """What a real triangle must be divided by, to be far from overflow and underflow."""
-        size = self.scratch(1)
-        self._step(
-            driver()[f"extreme_size_{self.type}"], [a, Ref(ABSOLUTE, n), Ref(ABSOLUTE, uplo == "L"), size]
-        )
-        return size
-
     def unpack_eigenvectors(self, target: Ref, packed: Ref, imaginary: Ref) -> None:
         self._step(
             driver()[f"unpack_{self.type}"], [target, packed, imaginary, Ref(ABSOLUTE, imaginary.size)]
         )
+
+    def run(self, routine: Routine, *arguments: Ref | int) -> None:
+        """One of hloom's own, which takes integers by value."""
+        self._routines.append(native(routine, self.type))
+        refs = [each if isinstance(each, Ref) else Ref(ABSOLUTE, each) for each in arguments]
+        self._step(self._routines[-1]["run"], refs)
 
     def call(self, routine: str, *arguments: Argument) -> None:
         name = next(prefix for prefix, type in PREFIXES.items() if type is self.type) + routine
@@ -237,9 +257,11 @@ class Recipe:
         self._steps += [function, guard, len(arguments)]
         self._steps += [word for ref in arguments for word in (ref.base, ref.offset, ref.stride)]
 
-    def _threading(self, workers: Workers) -> tuple[int, tuple[int, int] | None]:
+    def _threading(self) -> tuple[int, tuple[int, int] | None]:
         """How many threads share the batch, and what keeps BLAS from adding its own."""
-        batch = self.count
+        batch, workers = self.count, self._workers
+        if self._shares > 1:
+            return self._shares, thread_controls()
         size = max((shape.size for shape in self._call.operands), default=0) // max(batch, 1)
         cycles = batch * (_CALL_CYCLES + size * (4 + math.isqrt(size) // 4))
         tasks = max(min(workers.count, batch, _MOST_TASKS, cycles // _TASK_CYCLES), 1)
@@ -251,12 +273,14 @@ class Recipe:
             return 1, None
         return tasks, thread_controls() if size >= _LEAST_THREADED else None
 
-    def finish(self, workers: Workers) -> External:
+    def finish(self) -> External:
         for kind, claimed in self._claimed.items():
             count = len(self._shapes[kind])
             self.require(claimed == count, f"it has {count} {kind}s, but must have {claimed}")
-        head = [self.count, self._scratch_bytes, *self._claimed.values()]
-        tasks, controls = self._threading(workers)
-        head += [tasks, workers.share, *(controls or (0, 0))]
+        head = [self.count * self._shares, self._scratch_bytes, *self._claimed.values()]
+        tasks, controls = self._threading()
+        head += [tasks, self._workers.share, *(controls or (0, 0))]
         table = words([*head, *self._steps, 0])
-        return External(driver()["run_table"], ctypes.addressof(table), (table, self._constants))
+        return External(
+            driver()["run_table"], ctypes.addressof(table), (table, self._constants, self._routines)
+        )

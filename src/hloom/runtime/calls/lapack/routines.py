@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 
 from hloom.backend.artifact import ExternalCall
 from hloom.ir import ElementType
 from hloom.ops import CustomCall
 from hloom.runtime.calls.externals import External
+from hloom.runtime.calls.lapack.own import recipes as own
+from hloom.runtime.calls.lapack.own.recipes import Matrix
 from hloom.runtime.calls.lapack.recipe import PREFIXES, Recipe, Ref, Work
 from hloom.runtime.workers import Workers
 
@@ -24,9 +27,9 @@ def lapack_external(call: ExternalCall, op: CustomCall, workers: Workers) -> Ext
         type, routine = _TARGETS[target]
     else:
         return None
-    recipe = Recipe(call, target, op.backend_config, type)
+    recipe = Recipe(call, target, op.backend_config, type, workers)
     routine(recipe)
-    return recipe.finish(workers)
+    return recipe.finish()
 
 
 def _lead(rows: int) -> int:
@@ -60,19 +63,35 @@ def _potrf(p: Recipe) -> None:
 def _trsm(p: Recipe) -> None:
     m, n = p.dims(1, 2)
     side = p.letter("side", "LR")
-    k = m if side == "L" else n
-    a, b = p.operand(k, k), p.updated(m, n)
+    k, sides = (m, n) if side == "L" else (n, m)
+    a, b, x = p.operand(k, k), p.operand(m, n), p.result(m, n)
+    uplo, trans, diag = modes = p.letter("uplo", "LU"), p.letter("trans_x", "NTC"), p.letter("diag", "NU")
+    is_own = side + trans == "RN" and not p.has_more_operands and own.suits_solve(p, m, n)
     alpha = (
         p.operand(batched=False) if p.has_more_operands else p.constant(1, p.type)
     )  # older exports pass it
-    modes = p.letter("uplo", "LU"), p.letter("trans_x", "NTC"), p.letter("diag", "NU")
-    p.call("trsm", side, *modes, m, n, alpha, a, _lead(k), b, _lead(m))
+    counts = p.share_sides(sides, k, is_own)
+    if len(counts) > 1:
+        stride = counts[0] * (m if side == "L" else 1) * p.type.bytes
+        a, b, x = replace(a, stride=0), replace(b, stride=stride), replace(x, stride=stride)
+    if is_own:
+        own.trsm(p, a, b, x, m, n, counts[0], uplo == "U", diag == "U")
+        return
+    size = (m, p.one_each(counts)) if side == "L" else (p.one_each(counts), n)
+    if len(counts) > 1:
+        p.call("lacpy", "G", *size, b, m, x, m)
+    else:
+        p.copy(b, x)
+    p.call("trsm", side, *modes, *size, alpha, a, _lead(k), x, _lead(m))
 
 
 def _geqrf(p: Recipe) -> None:
     m, n = p.dims(0, 2)
     a, taus = p.updated(m, n), p.result(min(m, n))
-    p.call("geqrf", m, n, a, _lead(m), taus, Work(p.type, n), p.scratch(1, p.integer))
+    if own.suits_qr(p, m, n):
+        own.geqrf(p, Matrix.dense(a, m, n), taus)
+    else:
+        p.call("geqrf", m, n, a, _lead(m), taus, Work(p.type, n), p.scratch(1, p.integer))
 
 
 def _geqp3(p: Recipe) -> None:
@@ -84,7 +103,11 @@ def _geqp3(p: Recipe) -> None:
 def _orgqr(name: str, p: Recipe) -> None:
     (m, n), (k,) = p.dims(0, 2), p.dims(1, 1)
     p.require(m >= n >= k, f"rows ({m}), columns ({n}) and reflectors ({k}) must not increase")
-    p.call(name, m, n, k, p.updated(m, n), _lead(m), p.operand(k), Work(p.type, n), p.scratch(1, p.integer))
+    a, taus = p.updated(m, n), p.operand(k)
+    if own.suits_qr(p, m, n):
+        own.orgqr(p, Matrix.dense(a, m, n), taus)
+    else:
+        p.call(name, m, n, k, a, _lead(m), taus, Work(p.type, n), p.scratch(1, p.integer))
 
 
 def _ormqr(name: str, p: Recipe) -> None:
@@ -112,14 +135,22 @@ def _svd(name: str, p: Recipe) -> None:
         # Only a matrix that is nearly square is reduced as it stands, which takes a vector of its long side.
         least = 5 * small if large >= 2 * small and mode != "A" else max(3 * small + large, 5 * small)
         p.call(name, mode, mode, *shared, *_work(p, least, 5 * small), info)
+    elif own.suits(p, m, n) and own.suits(p, large, max(u_columns, vt_rows)):
+        vectors = [] if mode == "N" else [Matrix.dense(u, m, u_columns), Matrix.dense(vt, vt_rows, n)]
+        own.gesdd(p, Matrix.dense(a, m, n), s, info, _is_oblong(small, large, False), *vectors)
     else:
         work = _work(p, *_gesdd_needs(mode, small, large, p.type.is_complex))
         p.call(name, mode, *shared, *work, p.scratch(8 * small, p.integer), info)
 
 
+def _is_oblong(small: int, large: int, is_complex: bool) -> bool:
+    """Whether `gesdd` first cuts the matrix to a square by QR."""
+    return large >= (17 * small // 9 if is_complex else 11 * small // 6)
+
+
 def _gesdd_needs(mode: str, small: int, large: int, is_complex: bool) -> tuple[int, int]:
-    """Of the workspace and of the real one. An oblong matrix is first cut to a square by QR."""
-    is_oblong = large >= (17 * small // 9 if is_complex else 11 * small // 6)
+    """Of the workspace and of the real one."""
+    is_oblong = _is_oblong(small, large, is_complex)
     side = large if mode == "A" or not is_oblong else small
     if mode == "N":
         return 3 * small + max(side, 7 * small), 7 * small
@@ -129,28 +160,12 @@ def _gesdd_needs(mode: str, small: int, large: int, is_complex: bool) -> tuple[i
     return square + 3 * small + max(side, small * (3 * small + 4)), 0
 
 
-_UNBLOCKED_SIDES = range(33, 97)
-
-
-def _unblocked_syevd(p: Recipe, a: Ref, values: Ref, n: int) -> None:
-    """The steps of `syevd`. Its blocked ones take OpenBLAS's one lock so often that threads wait for it."""
-    uplo, one, unused = p.letter("uplo", "LU"), p.constant(1, p.type), p.scratch(1, p.integer)
-    below, taus, vectors, size = p.scratch(n), p.scratch(n), p.scratch(n * n), p.extreme_size(a, n, uplo)
-    p.call("lascl", uplo, 0, 0, size, one, n, n, a, n, unused)
-    p.call("sytd2", uplo, n, a, n, values, below, taus, unused)
-    work = Work(p.type, 1 + 4 * n + n * n), Work(p.integer, 3 + 5 * n)
-    p.call("stedc", "I", n, values, below, vectors, n, *work, _info(p))
-    p.call("ormtr", "L", uplo, "N", n, n, a, n, taus, vectors, n, p.scratch(n), n, unused)
-    p.call("lascl", "G", 0, 0, one, size, n, 1, values, n, unused)
-    p.copy(vectors, a)
-
-
 def _syevd(name: str, p: Recipe) -> None:
     _, n = p.dims(0, 2)
     mode, a, values = p.letter("mode", "NV"), p.updated(n, n), p.result(n, type=p.type.real)
     v = n if mode == "V" else 0
-    if v in _UNBLOCKED_SIDES and p.count > 1 and not p.type.is_complex:
-        _unblocked_syevd(p, a, values, n)
+    if own.suits(p, n, n) and n > 1:
+        own.syevd(p, Matrix.dense(a, n, n), values, _info(p), p.letter("uplo", "LU") == "L", mode == "V")
         return
     if p.type.is_complex:
         work = [Work(p.type, 1 + n + v + v * v), Work(p.type.real, 1 + n + 4 * v + 2 * v * v)]

@@ -1,0 +1,215 @@
+"""Unblocked Householder reductions, which choose the reflectors that LAPACK chooses.
+
+Matrices are column-major, and `lead`, the distance between columns, is a multiple of the lanes. Columns are
+padded with zeros and reflectors begin with zeros, so no loop has a tail.
+"""
+
+from __future__ import annotations
+
+from hloom.runtime.calls.lapack.own.moves import divide, largest
+from hloom.runtime.calls.lapack.own.writer import Number, Pointer, Variable, Writer
+
+_COLUMNS = 4
+"""So many share each load of a reflector, and hide the latency of one another's sums."""
+
+
+def _tail_squares(w: Writer, x: Pointer, k: Number, m: Number) -> Number:
+    """Also clears what lies before the tail."""
+    total = Variable(w, w.zeros)
+    for i in w.vectors(k, m):
+        x[i] = tail = x.vector(i).where(w.lanes_after(k - i), 0)
+        total.now = total.now.plus_product(tail, tail)
+    return total.now.folded()
+
+
+def _make_reflector(w: Writer, x: Pointer, k: Number, m: Number) -> tuple[Number, Number]:
+    """Gives `beta` and `tau`, and overwrites `x[k:m]` with `v`: `I - tau v v'` takes it to `beta`."""
+    alpha, tau, size = Variable(w, x[k]), Variable(w, w.real(0)), Variable(w, w.real(1))
+    squares = Variable(w, _tail_squares(w, x, k, m))
+    reflects = Variable(w, squares.now.differs(0))
+    is_safe = squares.now > float(w.limits.tiny / w.limits.eps**2)
+    is_safe &= squares.now.plus_product(alpha.now, alpha.now) < float(w.limits.max)
+    with w.when(~is_safe):
+        tail = largest(w, x, k, m)
+        with w.when(tail > 0):
+            reflects.now, size.now = tail > 0, tail.larger(abs(alpha.now))
+            divide(w, x, k, m, size.now)
+            alpha.now, squares.now = alpha.now / size.now, _tail_squares(w, x, k, m)
+    beta = Variable(w, alpha.now)
+    with w.when(reflects.now):
+        beta.now = -squares.now.plus_product(alpha.now, alpha.now).apply("sqrt").apply("copysign", alpha.now)
+        tau.now, factor = (beta.now - alpha.now) / beta.now, w.real(1) / (alpha.now - beta.now)
+        for i in w.vectors(k, m):
+            x[i] = (x.vector(i) * factor).where(w.lanes_after(k - i), 0)
+    x[k] = 1
+    return beta.now * size.now, tau.now
+
+
+Span = tuple[Number, Number]
+
+
+def _reflect_columns(
+    w: Writer, a: Pointer, lead: Number, rows: Span, columns: Span, v: Pointer, tau: Number
+) -> None:
+    with w.when(tau.differs(0)):
+        for group in w.groups(*columns, _COLUMNS):
+            dots = [(a + j * lead, Variable(w, w.zeros)) for j in group]
+            for i in w.vectors(*rows):
+                part = v.vector(i)
+                for column, dot in dots:
+                    dot.now = dot.now.plus_product(column.vector(i), part)
+            factors = [(column, dot.now.folded() * -tau) for column, dot in dots]
+            top = rows[0] & -w.lanes
+            part, inside = v.vector(top), w.lanes_after(rows[0] - 1 - top)
+            for column, factor in factors:  # a NaN must not reach the rows above
+                column[top] = column.vector(top).plus_product(part, factor.where(inside, w.zeros))
+            for i in w.vectors(top + w.lanes, rows[1]):
+                part = v.vector(i)
+                for column, factor in factors:
+                    column[i] = column.vector(i).plus_product(part, factor)
+
+
+def _multiply(w: Writer, a: Pointer, lead: Number, rows: Span, columns: Span, v: Pointer, y: Pointer) -> None:
+    """`y = a v`."""
+    for i in w.vectors(*rows):
+        y[i] = w.zeros
+    for group in w.groups(*columns, _COLUMNS):
+        (first, weight), *others = ((a + j * lead, v[j]) for j in group)
+        for i in w.vectors(*rows):
+            total = first.vector(i) * weight
+            for column, factor in others:
+                total = total.plus_product(column.vector(i), factor)
+            y[i] = y.vector(i) + total
+
+
+def _add_outer(
+    w: Writer,
+    a: Pointer,
+    lead: Number,
+    rows: Span,
+    columns: Span,
+    scale: Number,
+    *pairs: tuple[Pointer, Pointer],
+) -> None:
+    """`a += scale x y'` for each pair of `x` and `y`."""
+    for group in w.groups(*columns, _COLUMNS):
+        factors = [(a + j * lead, [y[j] * scale for _, y in pairs]) for j in group]
+        for i in w.vectors(*rows):
+            parts = [x.vector(i) for x, _ in pairs]
+            for column, weights in factors:
+                total = column.vector(i)
+                for part, weight in zip(parts, weights):
+                    total = total.plus_product(part, weight)
+                column[i] = total
+
+
+def _reflect_rows(
+    w: Writer, a: Pointer, lead: Number, rows: Span, columns: Span, v: Pointer, tau: Number, work: Pointer
+) -> None:
+    with w.when(tau.differs(0)):
+        _multiply(w, a, lead, rows, columns, v, work)
+        _add_outer(w, a, lead, rows, columns, -tau, (work, v))
+
+
+def qr(w: Writer, a: Pointer, lead: Number, m: Number, n: Number, taus: Pointer, packed: Pointer) -> None:
+    """Leaves the reflectors in `a`, and the result of `geqrf` in `packed`, which has no padding."""
+    for k in w.range(0, n):
+        v, result = a + k * lead, packed + k * m
+        w.copy(result, v, k.apply("smin", m))
+        with w.when(k < m):
+            beta, taus[k] = _make_reflector(w, v, k, m)
+            _reflect_columns(w, a, lead, (k, m), (k + 1, n), v, taus[k])
+            w.copy(result + k, v + k, m - k)
+            result[k] = beta
+
+
+def tridiagonalise(
+    w: Writer, a: Pointer, lead: Number, n: Number, d: Pointer, e: Pointer, taus: Pointer, work: Pointer
+) -> None:
+    """As `sytrd` does with the lower triangle. Both are kept, which makes every step a rectangle."""
+    for j in w.range(0, n):
+        for i in w.range(j + 1, n):
+            a[i * lead + j] = a[j * lead + i]
+    for k in w.range(0, n - 1):
+        v, rest = a + k * lead, (k + 1, n)
+        d[k] = v[k]
+        e[k], tau = _make_reflector(w, v, *rest)
+        taus[k] = tau
+        with w.when(tau.differs(0)):
+            _multiply(w, a, lead, rest, rest, v, work)
+            dot = Variable(w, w.zeros)
+            for i in w.vectors(*rest):
+                dot.now = dot.now.plus_product(work.vector(i), v.vector(i))
+            factor = dot.now.folded() * tau * -0.5
+            for i in w.vectors(*rest):
+                work[i] = work.vector(i).plus_product(v.vector(i), factor)
+            _add_outer(w, a, lead, rest, rest, -tau, (v, work), (work, v))
+    d[n - 1] = a[(n - 1) * (lead + 1)]
+
+
+def bidiagonalise(
+    w: Writer,
+    a: Pointer,
+    lead: Number,
+    m: Number,
+    n: Number,
+    d: Pointer,
+    e: Pointer,
+    left_taus: Pointer,
+    right: Pointer,
+    right_lead: Number,
+    right_taus: Pointer,
+    work: Pointer,
+) -> None:
+    """As `gebrd` does where `m >= n`. The rows' reflectors become the columns of `right`, a zero matrix."""
+    for k in w.range(0, n):
+        v, rest = a + k * lead, (k + 1, n)
+        d[k], left_taus[k] = _make_reflector(w, v, k, m)
+        with w.when(k + 1 < n):
+            _reflect_columns(w, a, lead, (k, m), rest, v, left_taus[k])
+            u = right + k * right_lead
+            for j in w.range(*rest):
+                u[j] = a[j * lead + k]
+            e[k], right_taus[k] = _make_reflector(w, u, *rest)
+            _reflect_rows(w, a, lead, (k + 1, m), rest, u, right_taus[k], work)
+
+
+def times_from_left(
+    w: Writer,
+    a: Pointer,
+    lead: Number,
+    m: Number,
+    n: Number,
+    reflectors: Pointer,
+    their_lead: Number,
+    taus: Pointer,
+    count: Number,
+    shift: Number,
+    is_identity: Number,
+) -> None:
+    """`a = Q a`, where reflector `k` of `Q` starts in row `k + shift`."""
+    for done in w.range(0, count):
+        k = count - 1 - done
+        v = reflectors + k * their_lead
+        _reflect_columns(w, a, lead, (k + shift, m), ((k + shift) * is_identity, n), v, taus[k])
+
+
+def times_from_right(
+    w: Writer,
+    a: Pointer,
+    lead: Number,
+    m: Number,
+    n: Number,
+    reflectors: Pointer,
+    their_lead: Number,
+    taus: Pointer,
+    count: Number,
+    shift: Number,
+    work: Pointer,
+) -> None:
+    """`a = a Q'`."""
+    for done in w.range(0, count):
+        k = count - 1 - done
+        _reflect_rows(
+            w, a, lead, (w.integer(0), m), (k + shift, n), reflectors + k * their_lead, taus[k], work
+        )

@@ -1,0 +1,57 @@
+"""Copies and scales matrices."""
+
+from __future__ import annotations
+
+from hloom.runtime.calls.lapack.own.writer import Number, Pointer, Variable, Writer
+
+_EXTREME = 2.0**48
+"""Within this factor of 1, no sum of squares of a matrix's elements overflows or loses digits."""
+
+
+def place(
+    w: Writer,
+    target: Pointer,
+    lead: Number,
+    width: Number,
+    source: Pointer,
+    row_step: Number,
+    column_step: Number,
+    m: Number,
+    n: Number,
+    below: Number,
+    above: Number,
+    first_one: Number,
+) -> None:
+    """Copies a band into zeros, and then fills the diagonal with ones from `first_one` on."""
+    w.clear(target, lead * width)
+    for j in w.range(0, n):
+        top, bottom = (j - above).apply("smax", 0), (j + below + 1).apply("smin", m)
+        to, column = target + j * lead, source + j * column_step
+        with w.when(~row_step.differs(1) & (top < bottom)):
+            w.copy(to + top, column + top, bottom - top)
+        with w.when(row_step.differs(1)):
+            for i in w.range(top, bottom):
+                to[i] = column[i * row_step]
+    for j in w.range(first_one, width):
+        target[j * lead + j] = 1
+
+
+def largest(w: Writer, x: Pointer, start: Number | int, stop: Number) -> Number:
+    """The largest magnitude in the vectors that cover a range."""
+    most = Variable(w, w.zeros)
+    for i in w.vectors(start, stop):
+        most.now = most.now.larger(abs(x.vector(i)))
+    return most.now.folded(Number.larger)
+
+
+def divide(w: Writer, x: Pointer, start: Number | int, stop: Number, divisor: Number) -> None:
+    for i in w.vectors(start, stop):
+        x[i] = x.vector(i) / divisor
+
+
+def normalise(w: Writer, a: Pointer, count: Number, size: Pointer) -> None:
+    """Divides by `size`, which becomes the largest magnitude if that is extreme, and else 1."""
+    most, size[0] = largest(w, a, 0, count), 1
+    with w.when(((most > _EXTREME) | (most < 1 / _EXTREME)) & (most > 0)):
+        divide(w, a, 0, count, most)
+        size[0] = most
