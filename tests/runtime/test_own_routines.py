@@ -15,7 +15,8 @@ from hloom.runtime.calls.lapack import recipe
 from hloom.runtime.calls.lapack.own import recipes, writer
 
 SHAPES = [(1, 1), (2, 2), (1, 9), (9, 1), (17, 17), (32, 32), (40, 27), (27, 40), (70, 19), (19, 70)]
-DTYPES = [np.float32, np.float64]
+DTYPES = [np.float32, np.float64, np.complex64, np.complex128]
+WIDE = DTYPES[1::2]
 
 
 @pytest.fixture(autouse=True, params=[16, 64])
@@ -33,7 +34,8 @@ def built(vector_bytes, routine, type):
 
 
 def random(shape, dtype=np.float64):
-    return np.random.default_rng(0).standard_normal(shape).astype(dtype)
+    parts = np.random.default_rng(0).standard_normal((2, *shape))
+    return (parts[0] + 1j * parts[1] if np.dtype(dtype).kind == "c" else parts[0]).astype(dtype)
 
 
 def both(function, *arrays, backend="reference"):
@@ -56,20 +58,27 @@ def test_qr(shape, dtype):
 
 
 @pytest.mark.parametrize("shape", SHAPES)
-def test_singular_vectors(shape):
+@pytest.mark.parametrize("dtype", WIDE)
+def test_singular_vectors(shape, dtype):
     forms = [partial(linalg.svd, full_matrices=full) for full in (False, True)]
-    agree(both(lambda a: [jnp.linalg.svdvals(a), *(form(a) for form in forms)], random((3, *shape))), 1e-10)
+    agree(
+        both(lambda a: [jnp.linalg.svdvals(a), *(form(a) for form in forms)], random((3, *shape), dtype)),
+        1e-10,
+    )
 
 
 @pytest.mark.parametrize("side", [2, 3, 17, 32, 61])
 @pytest.mark.parametrize("lower", [True, False])
-def test_eigenvectors(side, lower):
-    agree(both(partial(linalg.eigh, lower=lower, symmetrize_input=False), random((3, side, side))), 1e-10)
+@pytest.mark.parametrize("dtype", WIDE)
+def test_eigenvectors(side, lower, dtype):
+    agree(
+        both(partial(linalg.eigh, lower=lower, symmetrize_input=False), random((3, side, side), dtype)), 1e-10
+    )
 
 
 def awkward(m, n, dtype):
     limits, a = np.finfo(dtype), random((m, n), dtype)
-    graded = a * np.geomspace(limits.max**0.7, limits.tiny**0.7, n, dtype=dtype)
+    graded = a * np.geomspace(limits.max**0.7, limits.tiny**0.7, n, dtype=limits.dtype)
     nearly_reduced = np.triu(a) + np.tril(a, -1) * limits.tiny**0.8
     scaled = a * (limits.max / 64), a * (limits.tiny * 1e6)
     return np.stack([a * 0, np.triu(a), np.ones_like(a), a[:, :1] * a[:1], graded, nearly_reduced, *scaled])
@@ -85,7 +94,7 @@ def test_awkward_matrices_are_reproduced_by_orthogonal_factors(shape, dtype):
     for product in (q @ (r / size), u * (s[:, None] / size) @ vt):
         assert abs(product - given / size).max() < bound
     for basis in (q, u, vt.mT):
-        assert abs(basis.mT @ basis - np.eye(min(shape))).max() < bound
+        assert abs(basis.conj().mT @ basis - np.eye(min(shape))).max() < bound
 
 
 def test_a_column_with_a_tiny_tail_is_still_reflected():

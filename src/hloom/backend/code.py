@@ -36,7 +36,7 @@ def filled(literal: object, element: str, lanes: int) -> Value:
     return Value(str(literal) if lanes == 1 else f"splat ({element} {literal})", element, lanes)
 
 
-def listed(numbers: Iterable[int], element: str) -> Value:
+def listed(numbers: Iterable[int | str], element: str) -> Value:
     parts = [f"{element} {number}" for number in numbers]
     return Value(f"<{', '.join(parts)}>", element, len(parts))
 

@@ -201,8 +201,9 @@ class Recipe:
         refs = [each if isinstance(each, Ref) else Ref(ABSOLUTE, each) for each in arguments]
         self._step(self._routines[-1]["run"], refs)
 
-    def call(self, routine: str, *arguments: Argument) -> None:
-        name = next(prefix for prefix, type in PREFIXES.items() if type is self.type) + routine
+    def call(self, routine: str, *arguments: Argument, real: bool = False) -> None:
+        wanted = self.type.real if real else self.type
+        name = next(prefix for prefix, type in PREFIXES.items() if type is wanted) + routine
         function = routine_address(name)
         given = [self._by_reference(a) if isinstance(a, int | str) else a for a in arguments]
         sizes = iter(self._work_sizes(function, given))

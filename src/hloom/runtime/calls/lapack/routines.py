@@ -137,7 +137,7 @@ def _svd(name: str, p: Recipe) -> None:
         p.call(name, mode, mode, *shared, *_work(p, least, 5 * small), info)
     elif own.suits(p, m, n) and own.suits(p, large, max(u_columns, vt_rows)):
         vectors = [] if mode == "N" else [Matrix.dense(u, m, u_columns), Matrix.dense(vt, vt_rows, n)]
-        own.gesdd(p, Matrix.dense(a, m, n), s, info, _is_oblong(small, large, False), *vectors)
+        own.gesdd(p, Matrix.dense(a, m, n), s, info, _is_oblong(small, large, p.type.is_complex), *vectors)
     else:
         work = _work(p, *_gesdd_needs(mode, small, large, p.type.is_complex))
         p.call(name, mode, *shared, *work, p.scratch(8 * small, p.integer), info)

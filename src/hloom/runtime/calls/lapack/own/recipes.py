@@ -24,7 +24,7 @@ _LONGEST_COLUMN = 2000
 
 def suits(p: Recipe, m: int, n: int) -> bool:
     fits = min(m, n) ** 2 * p.type.bytes <= _MOST_SQUARE_BYTES and m * n * p.type.bytes <= _MOST_BYTES
-    return not p.type.is_complex and fits and p.count * m * n >= _LEAST_ELEMENTS
+    return fits and p.count * m * n >= _LEAST_ELEMENTS
 
 
 def suits_qr(p: Recipe, m: int, n: int) -> bool:
@@ -45,18 +45,19 @@ class Matrix:
     """From one column to the next."""
     step: int = 1
     """From one row to the next."""
+    is_conjugated: bool = False
 
     @staticmethod
     def dense(at: Ref, m: int, n: int) -> Matrix:
         return Matrix(at, m, n, m)
 
     @property
-    def transposed(self) -> Matrix:
-        return Matrix(self.at, self.n, self.m, self.step, self.lead)
+    def adjoint(self) -> Matrix:
+        return Matrix(self.at, self.n, self.m, self.step, self.lead, not self.is_conjugated)
 
     def reversed(self, rows: bool = True, columns: bool = True) -> Matrix:
         at = self.at.skip((self.m - 1) * self.step * rows + (self.n - 1) * self.lead * columns)
-        return Matrix(at, self.m, self.n, self.lead * (-1) ** columns, self.step * (-1) ** rows)
+        return replace(self, at=at, lead=self.lead * (-1) ** columns, step=self.step * (-1) ** rows)
 
     @property
     def arguments(self) -> tuple[Ref, int, int, int]:
@@ -78,7 +79,7 @@ class _Reflectors:
         p.run(householder.times_from_left, *a.arguments, *self.arguments, is_identity)
 
     def after(self, p: Recipe, a: Matrix) -> None:
-        """Multiplies from the right by the transpose."""
+        """Multiplies from the right by the adjoint."""
         p.run(householder.times_from_right, *a.arguments, *self.arguments, p.scratch(a.lead))
 
 
@@ -97,7 +98,7 @@ def _place(
 ) -> Matrix:
     """See `moves.place`. By default all of `a` is copied, and there are no ones."""
     band = a.m if below is None else below, a.n if above is None else above
-    source = a.at, a.step, a.lead, a.m, a.n
+    source = a.at, a.step, a.lead, a.is_conjugated, a.m, a.n
     p.run(moves.place, target.at, target.lead, target.n, *source, *band, target.n if ones is None else ones)
     return target
 
@@ -107,9 +108,22 @@ def _padded(p: Recipe, a: Matrix, **band: int) -> Matrix:
 
 
 def _normalised(p: Recipe, a: Matrix) -> Ref:
-    size = p.scratch(1)
+    size = p.scratch(1, p.type.real)
     p.run(moves.normalise, a.at, a.lead * a.n, size)
     return size
+
+
+def _reversed_reals(p: Recipe, reals: Ref, target: Ref) -> Ref:
+    p.call("copy", reals.size, reals, -1, target, 1, real=True)
+    return target
+
+
+def _widened(p: Recipe, reals: Ref, n: int) -> Matrix:
+    """A real square matrix, in the type of the routine."""
+    square = p.scratch(n * n) if p.type.is_complex else reals
+    if p.type.is_complex:
+        p.call("lacp2", "G", n, n, reals, n, square, n)
+    return Matrix.dense(square, n, n)
 
 
 def _qr(p: Recipe, a: Matrix, taus: Ref, packed: Ref) -> _Reflectors:
@@ -130,22 +144,22 @@ def orgqr(p: Recipe, a: Matrix, taus: Ref) -> None:
 
 def syevd(p: Recipe, a: Matrix, values: Ref, info: Ref, lower: bool, vectors: bool) -> None:
     """LAPACK reduces an upper triangle from the far end, like the lower one of the reversed matrix."""
-    n = a.n
+    n, real = a.n, p.type.real
     reduced = _padded(p, a if lower else a.reversed(), above=0)
-    size, d, e, taus = _normalised(p, reduced), values if lower else p.scratch(n), p.scratch(n), p.scratch(n)
+    d, e, taus = values if lower else p.scratch(n, real), p.scratch(n - 1, real), p.scratch(n)
+    size = _normalised(p, reduced)
     p.run(householder.tridiagonalise, reduced.at, reduced.lead, n, d, e, taus, p.scratch(reduced.lead))
     if not lower:
-        _place(p, Matrix.dense(values, n, 1), Matrix.dense(d, n, 1).reversed())
-        e = _padded(p, Matrix.dense(e, n - 1, 1).reversed()).at
+        d, e = _reversed_reals(p, d, values), _reversed_reals(p, e, p.scratch(n, real))
     if vectors:
-        work = Work(p.type, 1 + 4 * n + n * n), Work(p.integer, 3 + 5 * n)
-        p.call("stedc", "I", n, values, e, a.at, n, *work, info)
-        z = _padded(p, a.reversed(not lower, False))
+        work = Work(real, 1 + 4 * n + n * n), Work(p.integer, 3 + 5 * n)
+        p.call("stedc", "I", n, d, e, a.at, n, *work, info, real=True)
+        z = _padded(p, _widened(p, a.at, n).reversed(not lower, False))
         _Reflectors(reduced, taus, n - 1, 1).times(p, z)
         _place(p, a, z.reversed(not lower, False))
     else:
-        p.call("sterf", n, values, e, info)
-    p.call("scal", n, size, values, 1)
+        p.call("sterf", n, d, e, info, real=True)
+    p.call("scal", n, size, values, 1, real=True)
 
 
 def _bidiagonalised(p: Recipe, a: Matrix, d: Ref, e: Ref) -> tuple[_Reflectors, _Reflectors]:
@@ -160,38 +174,24 @@ def _bidiagonalised(p: Recipe, a: Matrix, d: Ref, e: Ref) -> tuple[_Reflectors, 
 def gesdd(p: Recipe, a: Matrix, values: Ref, info: Ref, is_oblong: bool, *vectors: Matrix) -> None:
     """`vectors` are U and V', or none."""
     is_wide, n = a.m < a.n, min(a.m, a.n)
-    tall = _padded(p, a.transposed if is_wide else a)
-    size, e = _normalised(p, tall), p.scratch(n)
+    tall = _padded(p, a.adjoint if is_wide else a)
+    size, e = _normalised(p, tall), p.scratch(n, p.type.real)
     outer: list[_Reflectors | None] = [None, None]
     if is_oblong:
         r = Matrix(p.scratch(a.m * a.n), n, n, tall.m)
         outer[is_wide] = _qr(p, tall, p.scratch(n), r.at)
-        tall = _padded(p, r.transposed, above=0) if is_wide else _padded(p, r, below=0)
+        tall = _padded(p, r.adjoint, above=0) if is_wide else _padded(p, r, below=0)
     is_lower = is_wide and not is_oblong
     inner = _bidiagonalised(p, tall, values, e)[:: -1 if is_lower else 1]
-    u, vt = (Matrix.dense(p.scratch(n * n * bool(vectors)), n, n) for _ in range(2))
-    work, unused = p.scratch(3 * n * n * bool(vectors) + 8 * n), p.scratch(1, p.integer)
-    modes = "L" if is_lower else "U", "I" if vectors else "N"
-    p.call(
-        "bdsdc",
-        *modes,
-        n,
-        values,
-        e,
-        u.at,
-        n,
-        vt.at,
-        n,
-        unused,
-        unused,
-        work,
-        p.scratch(8 * n, p.integer),
-        info,
-    )
-    p.call("scal", n, size, values, 1)
+    squares = n * n * bool(vectors)
+    u, vt, work = (p.scratch(count, p.type.real) for count in (squares, squares, 3 * squares + 8 * n))
+    modes, integers = ("L" if is_lower else "U", "I" if vectors else "N"), p.scratch(8 * n, p.integer)
+    p.call("bdsdc", *modes, n, values, e, u, n, vt, n, work, integers, work, integers, info, real=True)
+    p.call("scal", n, size, values, 1, real=True)
     multiplies = _Reflectors.times, _Reflectors.after
     for result, small, multiply, first, second in zip(vectors, (u, vt), multiplies, inner, outer):
-        whole = _place(p, _blank(p, result.m, result.n), small, ones=n if result.m == result.n else None)
+        ones = n if result.m == result.n else None
+        whole = _place(p, _blank(p, result.m, result.n), _widened(p, small, n), ones=ones)
         multiply(first, p, replace(whole, m=n, n=n) if second else whole)
         if second:
             multiply(second, p, whole)

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from hloom.runtime.calls.lapack.own.writer import Number, Pointer, Variable, Writer
+from hloom.runtime.calls.lapack.own.numbers import Number
+from hloom.runtime.calls.lapack.own.writer import Pointer, Variable, Writer
 
 UNKNOWNS, VECTORS = 4, 2
 """A tile of this size stays in registers."""
@@ -43,7 +44,7 @@ def substitute(
             # Past the last unknown, a tile reads its coefficients again, for values that nothing uses.
             places = [(j + c).apply("smin", n - 1) * step for c in range(UNKNOWNS)]
             columns = [a + place * n for place in places]
-            sums = [[Variable(w, w.zeros) for _ in offsets] for _ in columns]
+            sums = [[Variable(w.zeros) for _ in offsets] for _ in columns]
             for k in w.range(0, j):
                 known = [panel.vector(k * width + i) for i in offsets]
                 for column, totals in zip(columns, sums):

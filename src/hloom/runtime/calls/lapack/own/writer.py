@@ -7,7 +7,6 @@ What such a body changes must be in memory or in a `Variable`.
 from __future__ import annotations
 
 import inspect
-import struct
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -19,164 +18,99 @@ from hloom.backend import objects
 from hloom.backend.code import METADATA, Code, Frame, Value, filled, listed
 from hloom.backend.processor import this_processor
 from hloom.ir import ElementType
+from hloom.runtime.calls.lapack.own.numbers import Complex, Cursor, Number, Operand, literal
 from hloom.runtime.loader import load_tuned_ir
 
 Routine = Callable[..., None]
-"""Takes a `Writer`, then parameters that are annotated as `Pointer`, or else are integers."""
+"""Takes a `Writer`, then parameters that are annotated as `Pointer`, `Reals` or, for an integer, `Number`."""
 _ELEMENTS = {ElementType.F32: "float", ElementType.F64: "double"}
 
 
-class Number:
-    """An integer, float or truth value, or a vector of them. A scalar beside a vector is repeated."""
-
-    def __init__(self, writer: Writer, value: Value) -> None:
-        self._writer, self.value = writer, value
-
-    def _with(self, *others: Operand) -> list[Value]:
-        element = self.value.element
-        given = [each.value if isinstance(each, Number) else _literal(each, element) for each in others]
-        lanes = max(each.lanes for each in (self.value, *given))
-        return [self._writer.code.splat(each, lanes) for each in (self.value, *given)]
-
-    def _binary(self, of_integers: str, of_floats: str, other: Operand) -> Number:
-        opcode = of_integers if self.value.element.startswith("i") else of_floats
-        return Number(self._writer, self._writer.code.binary(opcode, *self._with(other)))
-
-    def apply(self, intrinsic: str, *others: Operand) -> Number:
-        values = self._with(*others)
-        return Number(self._writer, self._writer.code.intrinsic(intrinsic, values[0], *values))
-
-    def __add__(self, other: Operand) -> Number:
-        return self._binary("add nsw", "fadd", other)
-
-    def __sub__(self, other: Operand) -> Number:
-        return self._binary("sub nsw", "fsub", other)
-
-    def __mul__(self, other: Operand) -> Number:
-        return self._binary("mul nsw", "fmul", other)
-
-    def __truediv__(self, other: Operand) -> Number:
-        return self._binary("sdiv", "fdiv", other)
-
-    def __and__(self, other: Operand) -> Number:
-        return self._binary("and", "", other)
-
-    def __or__(self, other: Operand) -> Number:
-        return self._binary("or", "", other)
-
-    def __lt__(self, other: Operand) -> Number:
-        return self._binary("icmp slt", "fcmp olt", other)
-
-    def __gt__(self, other: Operand) -> Number:
-        return self._binary("icmp sgt", "fcmp ogt", other)
-
-    def differs(self, other: Operand) -> Number:
-        """True of a NaN."""
-        return self._binary("icmp ne", "fcmp une", other)
-
-    def __invert__(self) -> Number:
-        return self._binary("xor", "", 1)
-
-    def __neg__(self) -> Number:
-        return self * -1
-
-    def __abs__(self) -> Number:
-        return self.apply("fabs")
-
-    def plus_product(self, a: Number, b: Operand) -> Number:
-        return a.apply("fmuladd", b, self)
-
-    def where(self, condition: Number, otherwise: Operand) -> Number:
-        return Number(self._writer, self._writer.code.select(condition.value, *self._with(otherwise)))
-
-    def folded(self, combine: Callable[[Number, Number], Number] = __add__) -> Number:
-        """All lanes, by halves."""
-        writer, half = self._writer, self.value.lanes // 2
-        if not half:
-            return self
-        parts = (writer.code.shuffle(self.value, None, range(first, first + half)) for first in (0, half))
-        return combine(*(Number(writer, each) for each in parts)).folded(combine)
-
-    def larger(self, other: Number) -> Number:
-        """Passes over a NaN in `other`."""
-        return other.where(other > self, self)
-
-
-Operand = Number | float
-
-
-def _literal(number: float, element: str) -> Value:
-    if element.startswith("i"):
-        return Value(str(number), element)
-    return Value(f"0x{struct.pack('>d', number).hex()}", element)
-
-
 class Pointer:
-    """To floats."""
+    """To elements of the routine's type."""
 
-    def __init__(self, writer: Writer, value: Value) -> None:
-        self._writer, self.value = writer, value
+    def __init__(self, value: Value, scalar: Number, vector: Number) -> None:
+        """`scalar` and `vector` are like those that it loads."""
+        self.value, self._scalar, self._vector, self._cursor = value, scalar, vector, scalar.cursor
 
     def __add__(self, index: Number | int) -> Pointer:
-        writer = self._writer
-        return Pointer(writer, writer.code.offset(self.value, writer.element, writer.integer(index).value))
+        offset = index.value if isinstance(index, Number) else literal(index, "i64")
+        moved = self._cursor.code.offset(self.value, self._scalar.value.type, offset)
+        return Pointer(moved, self._scalar, self._vector)
+
+    def _load(self, like: Number) -> Number:
+        _, element, lanes = like.value
+        loaded = self._cursor.code.op(f"load {like.value.type}, {self.value}, align 4", element, lanes)
+        return type(like)(self._cursor, loaded)
 
     def __getitem__(self, index: Number | int) -> Number:
-        return self._writer.load(self + index, self._writer.real(0))
+        return (self + index)._load(self._scalar)
 
     def vector(self, index: Number | int) -> Number:
-        return self._writer.load(self + index, self._writer.zeros)
+        return (self + index)._load(self._vector)
 
-    def __setitem__(self, index: Number | int, number: Operand) -> None:
-        stored = number if isinstance(number, Number) else self._writer.real(number)
-        self._writer.code.do(f"store {stored.value}, {(self + index).value}, align 4")
+    def __setitem__(self, index: Number | int, number: Number) -> None:
+        self._cursor.code.do(f"store {number.value}, {(self + index).value}, align 4")
+
+
+class Reals(Pointer):
+    """To real numbers, whatever the routine's type."""
 
 
 class Variable:
-    def __init__(self, writer: Writer, first: Number) -> None:
-        self._writer, self._like = writer, first
-        self._slot = Pointer(writer, writer.code.frame.allocate(first.value.type, 1, 64))
+    def __init__(self, first: Number) -> None:
+        self._slot = Pointer(first.cursor.code.frame.allocate(first.value.type, 1, 64), first, first)
         self.now = first
 
     @property
     def now(self) -> Number:
-        return self._writer.load(self._slot, self._like)
+        return self._slot[0]
 
     @now.setter
     def now(self, number: Number) -> None:
         self._slot[0] = number
 
 
-class Writer:
+class Writer(Cursor):
     def __init__(self, type: ElementType) -> None:
-        self.code, self.element, self.lanes = Code(Frame()), _ELEMENTS[type], lanes_of(type)
-        self.limits, self._bytes = np.finfo(type.dtype), type.bytes
-        self.zeros = Number(self, filled("0.0", self.element, self.lanes))
+        super().__init__(Code(Frame()))
+        self.type, self.lanes, self.limits = type, lanes_of(type), np.finfo(type.dtype)
+        self._element, self._parts = _ELEMENTS[type.real], 1 + type.is_complex
+        self._kind = Complex if type.is_complex else Number
+        self.zeros = self._kind(self, filled("0.0", self._element, self.lanes * self._parts))
 
     def integer(self, number: Number | int) -> Number:
-        return number if isinstance(number, Number) else Number(self, _literal(number, "i64"))
+        return number if isinstance(number, Number) else Number(self, literal(number, "i64"))
 
     def real(self, number: float) -> Number:
-        return Number(self, _literal(number, self.element))
+        return Number(self, literal(number, self._element))
 
-    def load(self, pointer: Pointer, like: Number) -> Number:
-        _, element, lanes = like.value
-        return Number(self, self.code.op(f"load {like.value.type}, {pointer.value}, align 4", element, lanes))
+    def element(self, real: Operand) -> Number:
+        """A real number in the routine's type."""
+        parts = [real.value if isinstance(real, Number) else self.real(real).value, self.real(0).value]
+        return self._kind(self, self.code.concatenate(parts[: self._parts]))
+
+    def parameter(self, name: str, annotation: str) -> Pointer | Number:
+        if annotation == Number.__name__:
+            return Number(self, Value(f"%{name}", "i64"))
+        scalar = self.real(0) if annotation == Reals.__name__ else self.element(0)
+        return Pointer(Value(f"%{name}", "ptr"), scalar, self.zeros)
 
     def lanes_after(self, lane: Number) -> Number:
-        element = f"i{8 * self._bytes}"
-        numbers = Number(self, listed(range(self.lanes), element))
+        element = f"i{self.type.real.bits}"
+        numbers = Number(self, listed((n // self._parts for n in range(self.zeros.value.lanes)), element))
         return numbers > Number(self, self.code.resize(lane.value, element))
 
     def copy(self, target: Pointer, source: Pointer, count: Number) -> None:
-        size = (count * self._bytes).value
+        size = (count * self.type.bytes).value
         self.code.do(f"call void @llvm.memcpy({target.value}, {source.value}, {size}, i1 false)")
 
     def clear(self, target: Pointer, count: Number) -> None:
-        self.code.do(f"call void @llvm.memset({target.value}, i8 0, {(count * self._bytes).value}, i1 false)")
+        size = (count * self.type.bytes).value
+        self.code.do(f"call void @llvm.memset({target.value}, i8 0, {size}, i1 false)")
 
     def range(self, start: Number | int, stop: Number, step: int = 1) -> Iterator[Number]:
-        counter, outer = Variable(self, self.integer(start)), self.code
+        counter, outer = Variable(self.integer(start)), self.code
         head = self.code = outer.nested()
         index = counter.now
         goes_on = index < stop
@@ -223,12 +157,8 @@ def native(routine: Routine, type: ElementType) -> objects.Code:
 @cache
 def _native(routine: Routine, type: ElementType) -> objects.Code:
     writer = Writer(type)
-    arguments = [
-        Pointer(writer, Value(f"%{name}", "ptr"))
-        if parameter.annotation == Pointer.__name__
-        else Number(writer, Value(f"%{name}", "i64"))
-        for name, parameter in list(inspect.signature(routine).parameters.items())[1:]
-    ]
+    _, *parameters = inspect.signature(routine).parameters.values()
+    arguments = [writer.parameter(each.name, each.annotation) for each in parameters]
     routine(writer, *arguments)
     head = f"define void @run({', '.join(str(each.value) for each in arguments)}) nounwind"
     width = f'"min-legal-vector-width"="{8 * this_processor().vector_bytes}"'
