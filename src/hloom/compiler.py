@@ -8,7 +8,7 @@ import pkgutil
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -266,12 +266,11 @@ def load_mesh(
     externals: Supplier | None = None,
 ) -> MeshExecutable:
     from hloom.runtime.devices.mesh import MeshExecutable
-    from hloom.runtime.devices.rendezvous import current_transport
 
     if partitioned.devices > MAX_THREADED:
         raise UnsupportedError(f"one process runs at most {MAX_THREADED} devices, not {partitioned.devices}")
     options = replace(options, threads=threads_each(partitioned, options))
-    local = compile_device(partitioned, backend, options, current_transport, externals)
+    local = compile_device(partitioned, backend, options, None, externals)
     return MeshExecutable(module, partitioned, local, options.donated)
 
 
@@ -287,19 +286,20 @@ def compile_device(
     partitioned: Partitioned,
     backend: str,
     options: Options,
-    transport: Callable[[], Transport],
+    transport: Callable[[], Transport] | None,
     externals: Supplier | None = None,
 ) -> Executable:
-    """The one program that all devices run. It learns from `transport` which of them it is."""
+    """The one program that all devices run. They are threads, unless there is a `transport` between them."""
     from hloom.runtime.devices.collectives import Collectives
+    from hloom.runtime.devices.shared_memory import SharedMemory
 
     if backend != "reference" and not backend_named(backend).runs_meshes:
         raise UnsupportedError(f"a sharded program runs only on the cpu back end, not on {backend}")
     options, module = replace(options, check_bounds=False), partitioned.module
-    plain = replace(options, donated=(), profile=False)
-    collectives = Collectives(
-        module, transport, lambda combiner: compile_one_device(combiner, backend, plain)
+    combiner = partial(
+        compile_one_device, backend=backend, options=replace(options, donated=(), profile=False, threads=1)
     )
+    collectives = Collectives(module, transport, combiner) if transport else SharedMemory(module, combiner)
     return compile_one_device(
         module, backend, options, lambda call: collectives(call) or (externals and externals(call))
     )

@@ -12,7 +12,7 @@ from jax.lax import linalg
 
 import hloom
 from hloom.runtime.calls.lapack import recipe
-from hloom.runtime.calls.lapack.own import recipes, writer
+from hloom.runtime.calls.lapack.own import recipes, vectors
 
 SHAPES = [(1, 1), (2, 2), (1, 9), (9, 1), (17, 17), (32, 32), (40, 27), (27, 40), (70, 19), (19, 70)]
 DTYPES = [np.float32, np.float64, np.complex64, np.complex128]
@@ -22,15 +22,15 @@ WIDE = DTYPES[1::2]
 @pytest.fixture(autouse=True, params=[16, 64])
 def vector_bytes(request, monkeypatch):
     """Every size takes the routines, in the narrowest and the widest vectors."""
-    for module in (writer, recipes):
+    for module in (vectors, recipes):
         monkeypatch.setattr(module, "lanes_of", lambda type: request.param // type.bytes)
-    monkeypatch.setattr(recipe, "native", partial(built, request.param))
+    monkeypatch.setattr(recipe, "for_type", partial(built, request.param))
     monkeypatch.setattr(recipes, "_LEAST_ELEMENTS", 1)
 
 
 @cache
 def built(vector_bytes, routine, type):
-    return writer._native.__wrapped__(routine, type)
+    return vectors._for_type.__wrapped__(routine, type)
 
 
 def random(shape, dtype=np.float64):

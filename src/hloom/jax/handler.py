@@ -34,11 +34,11 @@ from hloom.runtime.status import error_of
 XLA_ERRORS = (jax.errors.JaxRuntimeError, ValueError)
 """What JAX raises for a failed call: the second on its C++ path."""
 
-_CREATE_ERROR, _SET_STATE, _GET_STATE, _CREATE_FUTURE, _SET_AVAILABLE, _SET_ERROR, _RUN_ID, _ORDINAL = (
+_CREATE_ERROR, _SET_STATE, GET_STATE, _CREATE_FUTURE, _SET_AVAILABLE, _SET_ERROR, RUN_ID, _ORDINAL = (
     6, 13, 14, 19, 20, 21, 22, 23,
 )  # fmt: skip
 """The words of XLA_FFI_Api that hold these functions."""
-_INSTANTIATE, _INTERNAL = 0, 13
+INSTANTIATE, _INTERNAL = 0, 13
 _LOST = "a program of hloom's failed, and so did the report of it"
 
 _HANDLER = template(__file__, "handler.ll")
@@ -56,7 +56,7 @@ def _register() -> tuple[Code, Any, object]:
         major=version["MAJOR"], minor=version["MINOR"], slots=tickets.SLOTS,
         stale=tickets.STALE, stale_length=len(tickets.STALE) + 1, lost=_LOST, lost_length=len(_LOST) + 1,
         CREATE_ERROR=_CREATE_ERROR, SET_STATE=_SET_STATE, ORDINAL=_ORDINAL,
-        INSTANTIATE=_INSTANTIATE, INTERNAL=_INTERNAL,
+        INSTANTIATE=INSTANTIATE, INTERNAL=_INTERNAL,
     )  # fmt: skip
     code, report = load_ir(text, "hloom_handler", "hloom_drop_site", "process"), Callback(_report, 3)
     process = (ctypes.c_int64 * 6).from_address(code["process"])
@@ -85,6 +85,10 @@ def _capsule(address: int) -> Any:
 
 def _site_type_id(process: Any) -> int:
     return ctypes.addressof(process) + 32
+
+
+def site_type() -> int:
+    return _site_type_id(_register()[1])
 
 
 class Record:
@@ -147,16 +151,6 @@ class Call:
         if kind(self._api[function])(arguments):
             raise InternalError(f"XLA refused function {function} of its FFI")
         return int(arguments[-1])
-
-    @property
-    def run(self) -> int:
-        """The same on all devices in one execution of the XLA program."""
-        return self._ask(_RUN_ID, self._context, 0)
-
-    @property
-    def site(self) -> int:
-        """The same on all devices, and another for each call of `MESH_TARGET` in the XLA program."""
-        return self._ask(_GET_STATE, self._context, _INSTANTIATE, _site_type_id(_register()[1]), 0)
 
     def defer(self) -> None:
         """Lets XLA do other work, and keep the buffers, until `finish`."""

@@ -3,9 +3,6 @@
 hloom partitions the function, and XLA is given a manual region, which is what `shard_map` lowers to, that
 holds the FFI call alone. So XLA starts the call once on each device, with that device's shards, and neither
 partitions nor moves anything. The devices meet in hloom's own collectives.
-
-XLA starts independent calls in any order, which differs between devices. So a device that may have to wait
-for another never does so on XLA's thread, which may be the one that has to start the other call.
 """
 
 from __future__ import annotations
@@ -30,7 +27,7 @@ from hloom.ir import Module, Sharding
 from hloom.ir.sharding import Mesh
 from hloom.jax import handler, hooks, processes
 from hloom.jax.calls import call_handler
-from hloom.jax.meetings import Meetings, idle_thread
+from hloom.jax.meetings import Entrance, idle_thread
 from hloom.jax.specialization import Specialization, callback_external
 from hloom.jax.stubs import Call
 from hloom.jax.tracing import Lowering
@@ -38,8 +35,9 @@ from hloom.ops.collectives import Collective
 from hloom.options import Options
 from hloom.runtime.calls import tickets
 from hloom.runtime.calls.callbacks import Callback
+from hloom.runtime.devices.collectives import current_transport, using
 from hloom.runtime.devices.mesh import MeshExecutable
-from hloom.runtime.devices.rendezvous import Rendezvous, current_transport, using
+from hloom.runtime.devices.rendezvous import Rendezvous
 from hloom.runtime.executable import Executable
 from hloom.runtime.ordinal import as_ordinal, current_ordinal
 from hloom.spmd import Partitioned, Spread, unsharded
@@ -59,7 +57,7 @@ class MeshSpecialization(Specialization):
         options: Options,
         module: Module,
         partitioned: Partitioned,
-        meetings: Meetings,
+        rendezvous: Rendezvous,
     ) -> None:
         def fits(argument: int, result: int) -> bool:
             given = partitioned.arguments[lowering.first_argument + argument]
@@ -73,8 +71,7 @@ class MeshSpecialization(Specialization):
         super().__init__(lowering, replace(options, donated=donated, threads=threads))
         self.partitioned, self._whole = partitioned, module
         self.passed = [spread for n, spread in enumerate(partitioned.arguments) if n not in lowering.bound]
-        self.meetings, self._enter = meetings, Callback(self._start_device, 3)
-        self._communicates = any(isinstance(op, Collective) for op in all_ops(partitioned.module))
+        self.rendezvous = rendezvous
 
     @property
     def module(self) -> Module:
@@ -85,75 +82,52 @@ class MeshSpecialization(Specialization):
 
     @property
     def is_long(self) -> bool:
-        """Its devices meet in Python, so the caller waits however long it takes."""
+        """Its devices may call Python, so the caller waits however long it takes."""
         return False
 
     def load(self) -> Executable:
         with self._lock:
             if self._executable is None:
-                callbacks = partial(callback_external, self._lowering.callbacks)
-                self._local = compile_device(
-                    self.partitioned, "cpu", self._options, current_transport, callbacks
+                partitioned, callbacks = (
+                    self.partitioned,
+                    partial(callback_external, self._lowering.callbacks),
                 )
-                run, self._handle = self._local.native
-                self._run = _RUN(run)
-                counts = len(self.partitioned.arguments) + 1, len(self.partitioned.results)
-                self.record.point_at(self._enter.call, self._enter.state, *counts, self._lowering.bound)
-                self._executable = MeshExecutable(
-                    self._whole, self.partitioned, self._local, self._options.donated
+                transport = current_transport if self._world else None
+                self._local = local = compile_device(partitioned, "cpu", self._options, transport, callbacks)
+                meets = any(isinstance(op, Collective) for op in all_ops(partitioned.module))
+                self._enter = enter = (
+                    Callback(self._start_rank, 3)
+                    if self._world
+                    else Entrance(local, self.rendezvous, partitioned.devices * meets)
                 )
+                counts = len(partitioned.arguments) + 1, len(partitioned.results)
+                self.record.point_at(enter.call, enter.state, *counts, self._lowering.bound)
+                self._executable = MeshExecutable(self._whole, partitioned, local, self._options.donated)
             return self._executable
 
-    def _start_device(self, arguments: int, results: int, frame: int) -> None:
+    def _start_rank(self, arguments: int, results: int, frame: int) -> None:
         """The device's number follows the program's own arguments."""
-        count, devices = len(self.partitioned.arguments), self.partitioned.devices
+        count = len(self.partitioned.arguments)
         device = ctypes.c_uint32.from_address(ctypes.c_int64.from_address(arguments + 8 * count).value).value
         # The tables are on the handler's stack.
         tables = (
             ctypes.string_at(arguments, 8 * count),
             ctypes.string_at(results, 8 * len(self.partitioned.results)),
         )
-        call, ordinal = handler.Call(frame), current_ordinal()
-        if self._world:
-            post = idle_thread()
-            call.defer()
-            post(lambda: call.finish(self._run_rank(device, ordinal, tables)))
-            return
-        run = call.run
-        if self._communicates:
-            rendezvous, is_last = self.meetings.join(run, call.site, device, devices)
-        else:
-            rendezvous, is_last = Rendezvous(devices), True
-
-        def work() -> BaseException | None:
-            with rendezvous.device(device), as_ordinal(ordinal):
-                self._local.raise_for(self._run(self._handle, *tables))
-            if rendezvous.failure:
-                self.meetings.fail(run, rendezvous.failure)
-            return rendezvous.failure
-
-        if is_last:  # all that it can wait for are running
-            if failure := work():
-                raise failure
-            return
-        try:
-            post = idle_thread()
-            call.defer()
-        except BaseException as error:
-            rendezvous.fail(error)
-            self.meetings.fail(run, error)
-            raise
-        post(lambda: call.finish(work()))
+        call, ordinal, post = handler.Call(frame), current_ordinal(), idle_thread()
+        call.defer()
+        post(lambda: call.finish(self._run_rank(device, ordinal, tables)))
 
     def _run_rank(self, device: int, ordinal: int, tables: Sequence[bytes]) -> BaseException | None:
         assert self._world is not None
+        run, handle = self._local.native
         try:
             with (
                 processes.joined(self._world, device, self._digest) as ranks,
                 using(ranks),
                 as_ordinal(ordinal),
             ):
-                self._local.raise_for(self._run(self._handle, *tables))
+                self._local.raise_for(_RUN(run)(handle, *tables))
         except BaseException as error:
             return error
         return None
@@ -180,13 +154,13 @@ def program_of_call(
     lowering = lower(jaxprs.Devices(context, given, wanted))
     module = read_mlir(lowering.module)
     earlier = (
-        each.meetings for each in ctx.module_context.host_callbacks if isinstance(each, MeshSpecialization)
+        each.rendezvous for each in ctx.module_context.host_callbacks if isinstance(each, MeshSpecialization)
     )
-    meetings = next(earlier, None) or Meetings()
+    rendezvous = next(earlier, None) or Rendezvous()
     if is_manual:
         module = replace(unsharded(module), num_partitions=count)
         program = MeshSpecialization(
-            lowering, options, module, as_partitioned(checked_module(module, options)), meetings
+            lowering, options, module, as_partitioned(checked_module(module, options)), rendezvous
         )
         return program, _call_on_device
     for parameter, operand, sharding in zip(
@@ -195,7 +169,7 @@ def program_of_call(
         parameter.sharding = parameter.sharding if sharding else _sharding_of(operand) or parameter.sharding
     open_results = [False] * len(lowering.ordered_effects) + [sharding is None for sharding in wanted]
     partitioned = partition_checked(module, options, open_results)
-    program = MeshSpecialization(lowering, options, module, partitioned, meetings)
+    program = MeshSpecialization(lowering, options, module, partitioned, rendezvous)
     return program, call_in_manual_region
 
 
@@ -203,7 +177,7 @@ def whole_program(lowering: Lowering, options: Options, open_results: Sequence[b
     """For a module that says itself how its arguments are sharded."""
     module = read_mlir(lowering.module)
     partitioned = partition_checked(module, options, open_results)
-    return MeshSpecialization(lowering, options, module, partitioned, Meetings())
+    return MeshSpecialization(lowering, options, module, partitioned, Rendezvous())
 
 
 def _sharding_of(value: Any) -> Sharding | None:

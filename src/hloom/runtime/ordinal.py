@@ -4,13 +4,20 @@ from __future__ import annotations
 
 import ctypes
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 
 _libc = ctypes.PyDLL(None)  # keeps the GIL, which costs more to hand over than these calls take
 _libc.pthread_getspecific.restype = ctypes.c_int64
-KEY = ctypes.c_uint32()
-"""For `pthread_getspecific`."""
-_libc.pthread_key_create(ctypes.byref(KEY), None)
+
+
+def new_key() -> ctypes.c_uint32:
+    """For `pthread_getspecific`."""
+    key = ctypes.c_uint32()
+    _libc.pthread_key_create(ctypes.byref(key), None)
+    return key
+
+
+KEY = new_key()
 
 
 def current_ordinal() -> int:
@@ -18,10 +25,14 @@ def current_ordinal() -> int:
 
 
 @contextmanager
-def as_ordinal(ordinal: int) -> Iterator[None]:
-    outer = current_ordinal()
+def holding(key: ctypes.c_uint32, word: int) -> Iterator[None]:
+    outer = _libc.pthread_getspecific(key)
     try:
-        _libc.pthread_setspecific(KEY, ctypes.c_int64(ordinal))
+        _libc.pthread_setspecific(key, ctypes.c_int64(word))
         yield
     finally:
-        _libc.pthread_setspecific(KEY, ctypes.c_int64(outer))
+        _libc.pthread_setspecific(key, ctypes.c_int64(outer))
+
+
+def as_ordinal(ordinal: int) -> AbstractContextManager[None]:
+    return holding(KEY, ordinal)

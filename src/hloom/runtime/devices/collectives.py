@@ -1,14 +1,16 @@
-"""What each collective means, in terms of a few exchanges of arrays that threads or MPI carry out.
+"""What each collective means between processes, in terms of a few exchanges of arrays.
 
 Floating-point parts are always combined in the order of their group, so that every device gets the same
-bits, on every run and over either transport.
+bits, on every run, and the same as among threads.
 """
 
 from __future__ import annotations
 
 import math
+import threading
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -17,11 +19,12 @@ import numpy as np
 from hloom import ops
 from hloom.analysis.combiners import function_in_any_order
 from hloom.backend.artifact import ExternalCall
-from hloom.errors import InvalidError
 from hloom.ir import Array, Computation, Dims, ElementType, Instruction, Module, Shape
 from hloom.ops.collectives import Collective
 from hloom.records import record
-from hloom.runtime.calls.externals import External, call_error, in_place_external
+from hloom.runtime.calls.externals import External, in_place_external
+from hloom.runtime.devices.groups import groups_of
+from hloom.runtime.devices.ragged import ragged_all_to_all
 from hloom.runtime.executable import Executable
 
 UFUNCS: dict[str, np.ufunc] = {
@@ -87,15 +90,32 @@ class Transport(ABC):
             combiner.fold(rows, out[even:])
 
 
+_current = threading.local()
+
+
+def current_transport() -> Transport:
+    transport: Transport = _current.transport
+    return transport
+
+
+@contextmanager
+def using(transport: Transport) -> Iterator[None]:
+    """Makes it the calling thread's."""
+    outer, _current.transport = getattr(_current, "transport", None), transport
+    try:
+        yield
+    finally:
+        _current.transport = outer
+
+
 class Collectives:
-    """Supplies a program's collectives and device numbers. Devices count partitions first, then replicas."""
+    """Supplies a program's collectives and device numbers."""
 
     def __init__(
         self, module: Module, transport: Callable[[], Transport], compile: Callable[[Module], Executable]
     ) -> None:
         """`transport` gives the calling thread's, and `compile` makes the combiners that NumPy lacks."""
-        self._partitions, self._replicas = module.num_partitions, module.replica_count
-        self._transport, self._compile = transport, compile
+        self._module, self._transport, self._compile = module, transport, compile
 
     def __call__(self, call: ExternalCall) -> External | None:
         if isinstance(call.op, ops.PartitionId | ops.ReplicaId):
@@ -103,57 +123,24 @@ class Collectives:
         if not isinstance(call.op, Collective):
             return None
         run = self._exchange(call, call.op)
-
-        def enter(operands: list[Array], results: list[Array]) -> None:
-            try:
-                run(self._transport(), operands, results)
-            except InvalidError as error:
-                raise call_error(call, InvalidError, error.message) from None
-
-        return in_place_external(call, enter)
+        return in_place_external(call, lambda operands, results: run(self._transport(), operands, results))
 
     def _identify(self, wants_partition: bool, operands: list[Array], results: list[Array]) -> None:
-        results[0][...] = divmod(self._transport().device, self._partitions)[wants_partition]
-
-    def _groups(self, call: ExternalCall, op: Any, listed: tuple[Dims, ...]) -> list[Dims]:
-        """By device number, whichever of the four kinds of number the op lists."""
-        partitions, replicas = range(self._partitions), range(self._replicas)
-        size, spans = len(partitions), hasattr(op, "use_global_device_ids")
-        if spans and op.use_global_device_ids:
-            what, count, layouts = "num_partitions * replica_count", size * len(replicas), [(1, [0])]
-        elif op.channel_id is None:
-            what, count, layouts = "replica_count", len(replicas), [(size, [p]) for p in partitions]
-        elif spans:
-            what, count, layouts = "replica_count", len(replicas), [(size, list(partitions))]
-        else:
-            what, count, layouts = "num_partitions", size, [(1, [r * size]) for r in replicas]
-        if not listed and not isinstance(op, ops.CollectivePermute):
-            listed = (tuple(range(count)),)
-        if (highest := max(map(max, listed), default=0)) >= count:
-            raise call_error(
-                call, InvalidError, f"it names device {highest}, but the module's {what} is {count}"
-            )
-        return [
-            tuple(number * stride + offset for offset in offsets for number in group)
-            for stride, offsets in layouts
-            for group in listed
-        ]
+        results[0][...] = divmod(self._transport().device, self._module.num_partitions)[wants_partition]
 
     def _exchange(self, call: ExternalCall, op: Any) -> Callable[[Transport, list[Array], list[Array]], None]:
+        groups = groups_of(call, self._module)
         if isinstance(op, ops.CollectivePermute):
-            pairs = self._groups(call, op, op.source_target_pairs)
-            return _each(
-                partial(_permute, {pair[0]: pair[1] for pair in pairs}, {pair[1]: pair[0] for pair in pairs})
-            )
-        groups = self._groups(call, op, op.replica_groups)
+            sources = {target: source for source, target in groups}
+            return _each(partial(_permute, {source: target for target, source in sources.items()}, sources))
         group_of = {device: group for group in groups for device in group}
         if isinstance(op, ops.CollectiveBroadcast):
             return _each(partial(_broadcast, group_of))
-        if len(group_of) < self._partitions * self._replicas:
-            raise call_error(call, InvalidError, "its replica_groups must hold every device")
-        _check_sizes(call, op, len(groups[0]))
         if isinstance(op, ops.RaggedAllToAll):
-            return partial(_ragged_all_to_all, group_of)
+            members = len(groups[0])
+            return lambda t, *arrays: ragged_all_to_all(
+                call, members, partial(t.ragged, group_of[t.device]), *arrays
+            )
         if isinstance(op, ops.AllToAll):
             if op.dimension is None:
                 return partial(_all_to_all_of_tuples, group_of)
@@ -174,37 +161,20 @@ class Collectives:
 
         def apply(total: Array, part: Array) -> None:
             if total.size not in compiled:
-                compiled[total.size] = self._compile(_mapping(computation, Shape(type, (total.size,))))
+                compiled[total.size] = self._compile(mapping(computation, Shape(type, (total.size,))))
             total[...] = compiled[total.size](total, part)[0]
 
         return Combiner(None, apply)
 
 
-def _mapping(combiner: Computation, shape: Shape) -> Module:
+def mapping(combiner: Computation, shape: Shape) -> Module:
+    """Combines two arrays element by element."""
     parameters = [Instruction(ops.Parameter(number), (), shape) for number in range(2)]
     inner = shape.with_type(combiner.root.shape.type)
     mapped = ops.make(ops.Map(combiner, (0,)), *(ops.make(ops.Convert(), x, shape=inner) for x in parameters))
     return Module(
         "combiner", Computation.of("main", ops.make(ops.Convert(), mapped, shape=shape), parameters)
     )
-
-
-def _check_sizes(call: ExternalCall, op: Any, members: int) -> None:
-    """The verifier cannot know the size of a group that the op leaves to the module."""
-    operand, result = call.operands[0], call.results[0]
-    if isinstance(op, ops.RaggedAllToAll):
-        fits = not call.operands[2].size % members
-    elif isinstance(op, ops.AllToAll):
-        fits = (
-            len(call.operands) == members
-            if op.dimension is None
-            else not operand.dims[op.dimension] % members
-        )
-    else:
-        gathers, scatters = isinstance(op, ops.AllGather), isinstance(op, ops.ReduceScatter)
-        fits = operand.size * members**gathers == result.size * members**scatters
-    if not fits:
-        raise call_error(call, InvalidError, f"its shapes do not fit groups of {members} devices")
 
 
 def _each(
@@ -254,35 +224,6 @@ def _all_to_all_of_tuples(
     transport.all_to_all(groups[transport.device], sent, received)
     for result, row in zip(results, received):
         result[...] = row.reshape(result.shape)
-
-
-def _ragged_all_to_all(
-    groups: dict[int, Dims], transport: Transport, operands: list[Array], results: list[Array]
-) -> None:
-    """Only the sender knows where a slice lands, so that goes first."""
-    group, (data, initial), (out,) = groups[transport.device], operands[:2], results
-    starts, sizes, places, due = (x.astype(np.int64).reshape(len(group), -1) for x in operands[2:])
-    _check_slices("input_offsets and send_sizes", starts, sizes, len(data))
-    told = np.empty((len(group), 2 * sizes.shape[1]), np.int64)
-    transport.all_to_all(group, np.hstack([places, sizes]), told)
-    places, coming = np.hsplit(told, 2)
-    if (coming != due).any():
-        at = np.flatnonzero(coming != due)[0]
-        raise InvalidError(f"recv_sizes[{at}] is {due.flat[at]}, but {coming.flat[at]} rows are sent")
-    _check_slices("output_offsets and recv_sizes", places, due, len(out))
-    sent = [np.concatenate([data[a : a + n] for a, n in zip(*own)]).ravel() for own in zip(starts, sizes)]
-    received = [np.empty((own.sum(), *out.shape[1:]), out.dtype) for own in due]
-    transport.ragged(group, sent, [part.ravel() for part in received])
-    out[...] = initial
-    for part, own_places, own_sizes in zip(received, places, due):
-        for place, rows in zip(own_places, np.split(part, own_sizes.cumsum()[:-1])):
-            out[place : place + len(rows)] = rows
-
-
-def _check_slices(what: str, starts: Array, sizes: Array, rows: int) -> None:
-    for start, size in zip(starts.ravel().tolist(), sizes.ravel().tolist()):
-        if size and not 0 <= start < start + size <= rows:
-            raise InvalidError(f"{what} give {size} rows from row {start}, but the array has {rows}")
 
 
 def _reduce_scatter(

@@ -5,6 +5,7 @@ from __future__ import annotations
 import threading
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -17,7 +18,6 @@ from hloom.runtime.devices.collectives import UFUNCS
 from hloom.runtime.devices.rendezvous import Rendezvous
 from hloom.runtime.donation import Pairs, own_donated
 from hloom.runtime.executable import Executable, Signature
-from hloom.runtime.ordinal import as_ordinal
 from hloom.spmd import Partitioned, Spread
 
 
@@ -131,26 +131,28 @@ class MeshExecutable(SpreadExecutable):
                 f"{self.signature.name[:80]} runs on {count} devices, but got arguments for {len(arguments)}"
             )
         given = self._unshared(arguments) if self._donors else arguments
-        rendezvous = Rendezvous(count)
+        rendezvous = Rendezvous()
         results: list[tuple[Array, ...]] = [()] * count
 
         def run(device: int) -> None:
-            with rendezvous.device(device), as_ordinal(device):
-                results[device] = self._local(*given[device])
+            results[device] = self._local(*given[device])
 
         threads = [
-            threading.Thread(target=run, args=(n,), name=f"hloom device {n}", daemon=True)
-            for n in range(1, count)
+            threading.Thread(
+                target=partial(rendezvous.run_as, n, count, partial(run, n)),
+                name=f"hloom device {n}",
+                daemon=True,
+            )
+            for n in range(count)
         ]
         try:
             _start(threads)
-            run(0)
-            for thread in threads:
+            for thread in threads:  # the caller is no device, since it could not see a signal in a collective
                 thread.join()
         except BaseException as error:  # a signal's handler may raise anything
-            rendezvous.fail(error)
-        if rendezvous.failure:
-            raise rendezvous.failure
+            rendezvous.fail(0, error)
+        if rendezvous.failures:
+            raise rendezvous.failures[0]
         return results
 
     def _unshared(self, arguments: Sequence[Sequence[Any]]) -> Sequence[Sequence[Array]]:
@@ -167,5 +169,5 @@ def _start(threads: Sequence[threading.Thread]) -> None:
         for thread in threads:
             thread.start()
     except RuntimeError:
-        message = f"this process cannot start a thread for each of {len(threads) + 1} devices"
+        message = f"this process cannot start a thread for each of {len(threads)} devices"
         raise UnsupportedError(message) from None

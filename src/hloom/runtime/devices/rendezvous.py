@@ -1,126 +1,61 @@
-"""Exchanges between the threads of one process, one thread a device. None waits for what cannot come."""
+"""Python's way into the meetings of devices."""
 
 from __future__ import annotations
 
+import ctypes
 import threading
-from collections import defaultdict, deque
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable
 
-from hloom.errors import Error, InvalidError
-from hloom.ir import Array, Dims
-from hloom.runtime.devices.collectives import Transport
+from hloom.backend.objects import Code, once
+from hloom.runtime import ordinal
+from hloom.runtime.devices import meetings
+from hloom.runtime.routines.writer import Routine, native
+from hloom.runtime.status import ABANDONED, OUT_OF_MEMORY, error_of
 
-_current = threading.local()
-
-
-def current_transport() -> Transport:
-    transport: Transport = _current.transport
-    return transport
+SEAT_KEY = ordinal.new_key()
+"""Under which a thread keeps its `meetings.Seat`."""
 
 
-@contextmanager
-def using(transport: Transport) -> Iterator[None]:
-    """Makes it the calling thread's."""
-    outer, _current.transport = getattr(_current, "transport", None), transport
-    try:
-        yield
-    finally:
-        _current.transport = outer
+@once
+def routines() -> Code:
+    return native(meetings.open_hall, meetings.join, meetings.leave, meetings.abandon)
 
 
-class Abandoned(Error):
-    """Ends a device because another has failed."""
+def _call(routine: Routine, *words: int) -> int:
+    signature = ctypes.CFUNCTYPE(ctypes.c_int64, *[ctypes.c_int64] * len(words))
+    return int(signature(routines()[routine.__name__])(*words))
 
 
 class Rendezvous:
-    """The mailboxes of one run. Sending never waits."""
+    """A `meetings.Hall`, and why its runs have failed."""
 
-    def __init__(self, devices: int) -> None:
-        self._lock = threading.Lock()
-        self._arrivals = [threading.Condition(self._lock) for _ in range(devices)]
-        self._mail: dict[tuple[int, int], deque[Array]] = defaultdict(deque)
-        self._awaited: dict[int, int] = {}
-        """For each device that cannot go on, the one that it needs mail from."""
-        self._unfinished = devices
-        self.failure: BaseException | None = None
-        """The first that any device met."""
+    def __init__(self) -> None:
+        self._hall, self._lock = meetings.Hall.packed(), threading.Lock()
+        self.address = ctypes.addressof(self._hall)
+        self.failures: dict[int, BaseException] = {}
+        """For each recent run, the first that any device met."""
+        _call(meetings.open_hall, self.address)
 
-    @contextmanager
-    def device(self, number: int) -> Iterator[None]:
-        """Makes the calling thread this device. An exception ends all devices, and is kept in `failure`."""
+    def fail(self, run: int, error: BaseException) -> BaseException:
+        """Ends all devices of the run, and gives the cause."""
+        with self._lock:
+            if run not in self.failures:
+                if len(self.failures) == meetings.FAILURES_KEPT:
+                    del self.failures[next(iter(self.failures))]
+                self.failures[run] = error
+            _call(meetings.abandon, self.address, run)
+            return self.failures[run]
+
+    def run_as(self, device: int, devices: int, work: Callable[[], None]) -> None:
+        """On the calling thread, as a device of run 0. An exception ends all, and is kept in `failures`."""
+        seat = _call(meetings.join, self.address, 0, 0, device, devices)
         try:
-            with using(_Thread(self, number)):
-                yield
+            if not seat:
+                raise error_of(ABANDONED if self.failures else OUT_OF_MEMORY)
+            with ordinal.holding(SEAT_KEY, seat), ordinal.as_ordinal(device):
+                work()
         except BaseException as error:
-            self.fail(error)
+            self.fail(0, error)
         finally:
-            with self._lock:
-                self._unfinished -= 1
-                self._wake(self._awaited if len(self._awaited) == self._unfinished else ())
-
-    def fail(self, error: BaseException) -> None:
-        with self._lock:
-            self.failure = self.failure or error
-            self._wake(self._awaited)
-
-    def _wake(self, devices: Iterable[int]) -> None:
-        for device in devices:
-            self._arrivals[device].notify()
-
-    def send(self, source: int, target: int, data: Array) -> None:
-        with self._lock:
-            self._mail[source, target].append(data)
-            if self._awaited.get(target) == source:
-                del self._awaited[target]
-                self._wake([target])
-
-    def receive(self, source: int, target: int, out: Array) -> None:
-        with self._lock:
-            mail = self._mail[source, target]
-            while not mail and not self.failure:
-                self._awaited[target] = source
-                if len(self._awaited) == self._unfinished:
-                    raise InvalidError(f"device {target} waits for device {source}, which does not come")
-                self._arrivals[target].wait()
-            if self.failure:
-                raise Abandoned("another device failed")
-            data = mail.popleft()
-        if (data.shape, data.dtype) != (out.shape, out.dtype):
-            raise InvalidError(f"device {target} meets device {source} in another collective")
-        out[...] = data
-
-
-class _Thread(Transport):
-    """What is sent is a copy, since the program may reuse its buffer before the receiver comes."""
-
-    def __init__(self, rendezvous: Rendezvous, device: int) -> None:
-        self._rendezvous, self.device = rendezvous, device
-
-    def _exchange(self, group: Dims, sent: Iterable[Array], received: Iterable[Array]) -> None:
-        for member, row in zip(group, sent):
-            self._rendezvous.send(self.device, member, row)
-        for member, row in zip(group, received):
-            self._rendezvous.receive(member, self.device, row)
-
-    def all_gather(self, group: Dims, data: Array, rows: Array) -> None:
-        self._exchange(group, [data.copy()] * len(group), rows)
-
-    def all_to_all(self, group: Dims, sent: Array, received: Array) -> None:
-        self.ragged(group, [*sent], [*received])
-
-    def ragged(self, group: Dims, sent: Sequence[Array], received: Sequence[Array]) -> None:
-        copies = [part if member == self.device else part.copy() for member, part in zip(group, sent)]
-        self._exchange(group, copies, received)
-
-    def broadcast(self, group: Dims, data: Array) -> None:
-        if self.device == group[0]:
-            self._exchange(group[1:], [data.copy()] * len(group), data[:0])
-        else:
-            self._rendezvous.receive(group[0], self.device, data)
-
-    def shift(self, target: int | None, data: Array, source: int | None, out: Array) -> None:
-        if target is not None:
-            self._rendezvous.send(self.device, target, data.copy())
-        if source is not None:
-            self._rendezvous.receive(source, self.device, out)
+            if seat:
+                _call(meetings.leave, seat)

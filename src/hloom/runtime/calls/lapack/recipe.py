@@ -19,7 +19,8 @@ from hloom.runtime.calls.attributes import read_attributes
 from hloom.runtime.calls.externals import External, call_error
 from hloom.runtime.calls.lapack.driver import ABSOLUTE, FIRST_BUFFER, SCRATCH, driver
 from hloom.runtime.calls.lapack.library import integer_type, routine_address, thread_controls
-from hloom.runtime.calls.lapack.own.writer import Routine, native
+from hloom.runtime.calls.lapack.own.vectors import for_type
+from hloom.runtime.routines.writer import Routine
 from hloom.runtime.workers import Workers
 
 PREFIXES = {"s": ElementType.F32, "d": ElementType.F64, "c": ElementType.C64, "z": ElementType.C128}
@@ -197,9 +198,9 @@ class Recipe:
 
     def run(self, routine: Routine, *arguments: Ref | int) -> None:
         """One of hloom's own, which takes integers by value."""
-        self._routines.append(native(routine, self.type))
+        self._routines.append(for_type(routine, self.type))
         refs = [each if isinstance(each, Ref) else Ref(ABSOLUTE, each) for each in arguments]
-        self._step(self._routines[-1]["run"], refs)
+        self._step(self._routines[-1][routine.__name__], refs)
 
     def call(self, routine: str, *arguments: Argument, real: bool = False) -> None:
         wanted = self.type.real if real else self.type

@@ -9,18 +9,19 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 
 from hloom.runtime.calls.lapack.own.moves import divide, largest
-from hloom.runtime.calls.lapack.own.numbers import Number
-from hloom.runtime.calls.lapack.own.writer import Pointer, Reals, Variable, Writer
+from hloom.runtime.calls.lapack.own.vectors import Pointer, Reals, VectorWriter
+from hloom.runtime.routines.numbers import Number
+from hloom.runtime.routines.writer import Variable
 
 Span = tuple[Number, Number]
 
 
-def _in_groups(w: Writer, columns: Span) -> Iterator[Sequence[Number]]:
+def _in_groups(w: VectorWriter, columns: Span) -> Iterator[Sequence[Number]]:
     """A group shares each load of a reflector, and its sums hide one another's latency."""
     return w.groups(*columns, 2 if w.type.is_complex else 4)
 
 
-def _tail_squares(w: Writer, x: Pointer, k: Number, m: Number) -> Number:
+def _tail_squares(w: VectorWriter, x: Pointer, k: Number, m: Number) -> Number:
     """Also clears what lies before the tail."""
     total = Variable(w.zeros.parts)
     for i in w.vectors(k, m):
@@ -29,7 +30,7 @@ def _tail_squares(w: Writer, x: Pointer, k: Number, m: Number) -> Number:
     return total.now.sum
 
 
-def _make_reflector(w: Writer, x: Pointer, k: Number, m: Number) -> tuple[Number, Number]:
+def _make_reflector(w: VectorWriter, x: Pointer, k: Number, m: Number) -> tuple[Number, Number]:
     """Gives a real `beta` and `tau`, and overwrites `x[k:m]` with `v`: `x = (I - tau v v') beta e`."""
     alpha, tau, size = Variable(x[k]), Variable(w.element(0)), Variable(w.real(1))
     tail = Variable(_tail_squares(w, x, k, m))
@@ -59,7 +60,7 @@ def _make_reflector(w: Writer, x: Pointer, k: Number, m: Number) -> tuple[Number
 
 
 def _reflect_columns(
-    w: Writer, a: Pointer, lead: Number, rows: Span, columns: Span, v: Pointer, tau: Number
+    w: VectorWriter, a: Pointer, lead: Number, rows: Span, columns: Span, v: Pointer, tau: Number
 ) -> None:
     with w.when(tau.differs(0)):
         for group in _in_groups(w, columns):
@@ -79,7 +80,9 @@ def _reflect_columns(
                     column[i] = column.vector(i).plus_product(part, factor)
 
 
-def _multiply(w: Writer, a: Pointer, lead: Number, rows: Span, columns: Span, v: Pointer, y: Pointer) -> None:
+def _multiply(
+    w: VectorWriter, a: Pointer, lead: Number, rows: Span, columns: Span, v: Pointer, y: Pointer
+) -> None:
     """`y = a v`."""
     for i in w.vectors(*rows):
         y[i] = w.zeros
@@ -93,7 +96,7 @@ def _multiply(w: Writer, a: Pointer, lead: Number, rows: Span, columns: Span, v:
 
 
 def _add_outer(
-    w: Writer,
+    w: VectorWriter,
     a: Pointer,
     lead: Number,
     rows: Span,
@@ -114,14 +117,23 @@ def _add_outer(
 
 
 def _reflect_rows(
-    w: Writer, a: Pointer, lead: Number, rows: Span, columns: Span, v: Pointer, tau: Number, work: Pointer
+    w: VectorWriter,
+    a: Pointer,
+    lead: Number,
+    rows: Span,
+    columns: Span,
+    v: Pointer,
+    tau: Number,
+    work: Pointer,
 ) -> None:
     with w.when(tau.differs(0)):
         _multiply(w, a, lead, rows, columns, v, work)
         _add_outer(w, a, lead, rows, columns, -tau, (work, v))
 
 
-def qr(w: Writer, a: Pointer, lead: Number, m: Number, n: Number, taus: Pointer, packed: Pointer) -> None:
+def qr(
+    w: VectorWriter, a: Pointer, lead: Number, m: Number, n: Number, taus: Pointer, packed: Pointer
+) -> None:
     """Leaves the reflectors in `a`, and the result of `geqrf` in `packed`, which has no padding."""
     for k in w.range(0, n):
         v, result = a + k * lead, packed + k * m
@@ -134,7 +146,7 @@ def qr(w: Writer, a: Pointer, lead: Number, m: Number, n: Number, taus: Pointer,
 
 
 def tridiagonalise(
-    w: Writer, a: Pointer, lead: Number, n: Number, d: Reals, e: Reals, taus: Pointer, work: Pointer
+    w: VectorWriter, a: Pointer, lead: Number, n: Number, d: Reals, e: Reals, taus: Pointer, work: Pointer
 ) -> None:
     """As `sytrd` does with the lower triangle. Both are kept, which makes every step a rectangle."""
     for j in w.range(0, n):
@@ -159,7 +171,7 @@ def tridiagonalise(
 
 
 def bidiagonalise(
-    w: Writer,
+    w: VectorWriter,
     a: Pointer,
     lead: Number,
     m: Number,
@@ -186,7 +198,7 @@ def bidiagonalise(
 
 
 def times_from_left(
-    w: Writer,
+    w: VectorWriter,
     a: Pointer,
     lead: Number,
     m: Number,
@@ -206,7 +218,7 @@ def times_from_left(
 
 
 def times_from_right(
-    w: Writer,
+    w: VectorWriter,
     a: Pointer,
     lead: Number,
     m: Number,

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-from hloom.runtime.calls.lapack.own.numbers import Number
-from hloom.runtime.calls.lapack.own.writer import Pointer, Reals, Variable, Writer
+from hloom.runtime.calls.lapack.own.vectors import Pointer, Reals, VectorWriter
+from hloom.runtime.routines.numbers import Number
+from hloom.runtime.routines.writer import Variable
 
 _EXTREME = 2.0**48
 """Within this factor of 1, no sum of squares of a matrix's elements overflows or loses digits."""
 
 
 def place(
-    w: Writer,
+    w: VectorWriter,
     target: Pointer,
     lead: Number,
     width: Number,
@@ -40,7 +41,7 @@ def place(
         target[j * lead + j] = w.element(1)
 
 
-def largest(w: Writer, x: Pointer, start: Number | int, stop: Number) -> Number:
+def largest(w: VectorWriter, x: Pointer, start: Number | int, stop: Number) -> Number:
     """The largest real or imaginary part in the vectors that cover a range."""
     most = Variable(w.zeros.parts)
     for i in w.vectors(start, stop):
@@ -48,12 +49,12 @@ def largest(w: Writer, x: Pointer, start: Number | int, stop: Number) -> Number:
     return most.now.folded(Number.larger)
 
 
-def divide(w: Writer, x: Pointer, start: Number | int, stop: Number, divisor: Number) -> None:
+def divide(w: VectorWriter, x: Pointer, start: Number | int, stop: Number, divisor: Number) -> None:
     for i in w.vectors(start, stop):
         x[i] = x.vector(i) / divisor
 
 
-def normalise(w: Writer, a: Pointer, count: Number, size: Reals) -> None:
+def normalise(w: VectorWriter, a: Pointer, count: Number, size: Reals) -> None:
     """Divides by `size`, which becomes the largest magnitude if that is extreme, and else 1."""
     most, size[0] = largest(w, a, 0, count), w.real(1)
     with w.when(((most > _EXTREME) | (most < 1 / _EXTREME)) & (most > 0)):

@@ -10,7 +10,7 @@ from dataclasses import replace
 from hloom.records import record
 from hloom.runtime.calls.lapack.driver import ABSOLUTE
 from hloom.runtime.calls.lapack.own import householder, moves, substitution
-from hloom.runtime.calls.lapack.own.writer import lanes_of
+from hloom.runtime.calls.lapack.own.vectors import lanes_of
 from hloom.runtime.calls.lapack.recipe import Recipe, Ref, Work
 
 _LEAST_ELEMENTS = 20_000

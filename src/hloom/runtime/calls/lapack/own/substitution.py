@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-from hloom.runtime.calls.lapack.own.numbers import Number
-from hloom.runtime.calls.lapack.own.writer import Pointer, Variable, Writer
+from hloom.runtime.calls.lapack.own.vectors import Pointer, VectorWriter
+from hloom.runtime.routines.numbers import Number
+from hloom.runtime.routines.writer import Variable
 
 UNKNOWNS, VECTORS = 4, 2
 """A tile of this size stays in registers."""
 
 
 def substitute(
-    w: Writer,
+    w: VectorWriter,
     a: Pointer,
     n: Number,
     step: Number,
