@@ -11,8 +11,8 @@ from compiled import module_of
 from jax.lax import linalg
 
 import hloom
-from hloom.runtime.calls.lapack import recipe
-from hloom.runtime.calls.lapack.own import recipes, vectors
+from hloom.runtime.calls.lapack import own_recipes, recipe
+from hloom.runtime.calls.lapack.own import vectors
 
 SHAPES = [(1, 1), (2, 2), (1, 9), (9, 1), (17, 17), (32, 32), (40, 27), (27, 40), (70, 19), (19, 70)]
 DTYPES = [np.float32, np.float64, np.complex64, np.complex128]
@@ -22,10 +22,10 @@ WIDE = DTYPES[1::2]
 @pytest.fixture(autouse=True, params=[16, 64])
 def vector_bytes(request, monkeypatch):
     """Every size takes the routines, in the narrowest and the widest vectors."""
-    for module in (vectors, recipes):
+    for module in (vectors, own_recipes):
         monkeypatch.setattr(module, "lanes_of", lambda type: request.param // type.bytes)
     monkeypatch.setattr(recipe, "for_type", partial(built, request.param))
-    monkeypatch.setattr(recipes, "_LEAST_ELEMENTS", 1)
+    monkeypatch.setattr(own_recipes, "_LEAST_ELEMENTS", 1)
 
 
 @cache

@@ -154,6 +154,26 @@ def test_a_split_dimension_is_summed_up_before_it_is_sent(function):
     assert sum(size for _, size in sent(function, (floats(1024, 2), P(ALL)), out=P())) <= 256
 
 
+def test_a_row_parallel_layer_is_not_repeated_on_every_device():
+    x, w = (floats(512, 256), P(None, ALL)), (floats(256, 512), P(ALL))
+    assert sent(jnp.dot, x, w, out=P()) == [("all-reduce", 512 * 512 * 4)]
+
+
+def test_many_single_elements_are_not_routed():
+    transfers = sent(
+        lambda x, i: x[i], (floats(1 << 15), P(ALL)), (ints(1 << 15, 1 << 15), P(ALL)), out=P(ALL)
+    )
+    assert transfers == [("all-gather", 4 << 15)]
+
+
+@pytest.mark.parametrize(("shape", "transfer"), [((256, 8), "all-gather"), ((8, 1 << 15), "all-reduce")])
+def test_a_scan_gathers_small_steps_once_and_large_ones_as_it_goes(shape, transfer):
+    def total(rows):
+        return lax.scan(lambda c, row: (c / 2 + row, None), jnp.zeros(shape[1]), rows)[0]
+
+    assert [opcode for opcode, _ in sent(total, (floats(*shape), P(ALL)), out=P())] == [transfer]
+
+
 def test_a_scatter_counts_its_operand_once():
     arguments = (floats(8), P()), (ints(9, 256), P(ALL)), (floats(256), P(ALL))
     assert sent(lambda x, i, y: x.at[i].add(y), *arguments, out=P()) == [("all-reduce", 32)]

@@ -16,6 +16,7 @@ from hloom.spmd import borders
 from hloom.spmd.annotations import Border
 from hloom.spmd.device import Device, Fleet
 from hloom.spmd.grid import Grid
+from hloom.spmd.hoisting import gather_before_loops
 from hloom.spmd.partitioned import (
     Partitioned,
     Spread,
@@ -52,6 +53,7 @@ def split(module: Module, options: Options, open_results: Sequence[bool] = ()) -
     grid = _choose_grid(module, program)
     regions = borders.Regions(grid, program.nodes)
     propagate(program, grid, regions)
+    gather_before_loops(program)
     channels = (getattr(op, "channel_id", None) or 0 for op in all_ops(module))
     fleet = Fleet(grid, module.replica_count, options, 1 + max(channels))
     arguments, results = (

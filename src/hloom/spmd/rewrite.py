@@ -31,6 +31,10 @@ from hloom.spmd.steps import sparse_step
 
 Choice = tuple[FactorTiling, Mapping[int, Tile]]
 """A plan, and the operands that it takes uncombined."""
+_FLOPS_PER_BYTE = 32
+"""What a device computes in the time that a byte takes to move."""
+_FLOPS_TO_ROUTE = 1000
+"""What it costs to sort an index and deal it out."""
 _MAX_OPINIONS = 6
 
 
@@ -105,8 +109,9 @@ class Rewriter:
         best, least, costs = choices[0], None, dict[str, int]()
         for choice in choices if len(choices) > 1 else ():
             cost = self._try(node, choice)
-            if least is None or cost < least:
-                best, least = choice, cost
+            total = cost[0] + self._flops_each(node, choice[0]) / _FLOPS_PER_BYTE, *cost[1:]
+            if least is None or total < least:
+                best, least = choice, total
             way = self._way(node, choice[0])
             costs[way] = min(round(cost[0]), costs.get(way, round(cost[0])))
             if not cost[0]:
@@ -114,6 +119,14 @@ class Rewriter:
         if "routed" in costs:
             self.device.fleet.decisions.append(Decision(node.instruction, self._way(node, best[0]), costs))
         return self._emit(node, *best)
+
+    def _flops_each(self, node: Node, plan: FactorTiling) -> float:
+        """Of a product or the like. Gathered operands may move less, but every device repeats the work."""
+        if node.op.POINTWISE:
+            return 0
+        flops = node.op.flops([value.shape for value in node.operands], node.results[0].shape.size)
+        flops += _FLOPS_TO_ROUTE * node.operands[1].shape.size if is_routed(plan) else 0
+        return flops / self.device.grid.count(set(digits_in(plan)))
 
     def _way(self, node: Node, plan: FactorTiling) -> str:
         """How a plan brings indices and rows together."""

@@ -271,7 +271,7 @@ class Recipe:
         side = min(*self._call.operands[0].dims[-2:], math.isqrt(size))  # the operand may be a vector
         is_large = size >= _REPAYING_ELEMENTS or (side >= _REPAYING_SIDE and not is_qr)
         fills_threads = batch > 1 and (batch % workers.count == 0 or batch >= 4 * workers.count)
-        if is_large and not (fills_threads and thread_controls()):
+        if is_large and workers.count > 1 and not (fills_threads and thread_controls()):
             return 1, None
         return tasks, thread_controls() if size >= _LEAST_THREADED else None
 

@@ -10,8 +10,8 @@ from hloom.backend.artifact import ExternalCall
 from hloom.ir import ElementType
 from hloom.ops import CustomCall
 from hloom.runtime.calls.externals import External
-from hloom.runtime.calls.lapack.own import recipes as own
-from hloom.runtime.calls.lapack.own.recipes import Matrix
+from hloom.runtime.calls.lapack import own_recipes as own
+from hloom.runtime.calls.lapack.own_recipes import Matrix
 from hloom.runtime.calls.lapack.recipe import PREFIXES, Recipe, Ref, Work
 from hloom.runtime.workers import Workers
 
