@@ -25,6 +25,12 @@ def terms_of(value: Expr) -> tuple[Terms, int]:
     return ({}, value.number) if value.op is prim.CONST else ({value: 1}, 0)
 
 
+def split_offset(position: Expr) -> tuple[Expr, int]:
+    """What varies of it, and the constant that is added to that."""
+    offset = terms_of(position)[1]
+    return position - offset, offset
+
+
 def linear(parts: Iterable[tuple[Expr, int]], offset: int = 0) -> Expr:
     """The sum of each part times its factor, and of `offset`."""
     terms: Terms = {}

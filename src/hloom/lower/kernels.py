@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import math
 import operator
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from hloom import ops
 from hloom.ir import Dims, Instruction, Op, Shape
@@ -19,6 +20,7 @@ from hloom.lower import scalar
 from hloom.lower.combiners import function_of
 from hloom.lower.fourier import fourier_steps
 from hloom.lower.fusion.costs import in_pieces, joins_fields
+from hloom.lower.fusion.order import under_reshapes
 from hloom.lower.fusion.planner import Placement
 from hloom.lower.fusion.sizes import fits_registers, size_of
 from hloom.lower.partial_sorts import sort_one_end
@@ -27,6 +29,7 @@ from hloom.lower.rules.elements import counters, dims_of, every_index, replaced,
 from hloom.lower.rules.indexing import accumulate, locate
 from hloom.lower.rules.scans import cumulative_dim, scan
 from hloom.lower.sort_keys import sort_step
+from hloom.lower.storage import storage_type
 from hloom.lower.values import Registers, Stored, Values, new_buffer
 from hloom.ops.access import access_of
 from hloom.passes.updates.totals import is_slot_table
@@ -126,6 +129,8 @@ class Kernels:
             pass
         elif (source := self._undone_layout(instruction)) is not None:
             self.copy(source, buffers[0], self.placement.stored[instruction], instruction)
+        elif (parts := self._parts_in_place(instruction)) is not None:
+            buffers = (parts,)
         elif joins_fields(instruction, self.policy):
             self._store_fields(instruction, buffers[0])
         elif in_pieces(instruction, self.policy):
@@ -142,6 +147,22 @@ class Kernels:
         if not isinstance(value.op, ops.Transpose) or self.placement.also_stores[value]:
             return None
         return self._already_in(value, strides_of(value.shape.dims))
+
+    def _parts_in_place(self, value: Instruction) -> Buffer | None:
+        """A complex argument as floats, if the value pairs its parts. Nothing writes it, so it may alias."""
+        if not isinstance(value.op, ops.Concatenate) or self.placement.also_stores[value]:
+            return None
+        parts = [under_reshapes(each) for each in value.operands]
+        is_pair = math.prod(value.shape.dims[value.op.dimension :]) == 2
+        if not is_pair or [each.op.opcode for each in parts] != ["real", "imag"]:
+            return None
+        (whole,), (other,) = (each.operands for each in parts)
+        if whole is not other or not whole.shape.type.is_complex:
+            return None
+        source = self._already_in(whole, strides_of(whole.shape.dims))
+        if source is None or source.kind != "argument":
+            return None
+        return replace(source.twin(source.name), type=storage_type(value.shape.type), size=value.shape.size)
 
     def _store_map(self, instruction: Instruction, homes: list[Stored]) -> None:
         values, dims = self.values, dims_of(instruction)

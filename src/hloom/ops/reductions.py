@@ -68,7 +68,9 @@ class ReduceWindow(Op):
                 window.add_factor(factors, places)
 
     def runs(self, operands: Sequence[Shape], size: int) -> Runs:
-        return [(self.to_apply, size * math.prod(dim.size for dim in self.window))]
+        """Along a prefix sum, each element is combined once."""
+        lengths = zip(self.window, operands[0].dims)
+        return [(self.to_apply, size * math.prod(w.size for w, n in lengths if not w.scan_direction(n)))]
 
 
 @record

@@ -313,8 +313,11 @@ class Graph:
         self, function: str, value: Instruction, dimensions: Iterable[int], initial: Any
     ) -> Instruction:
         type = value.shape.type
-        combiner = self.combiner([type, type], lambda graph, pair: [graph.apply(function, *pair)])
-        return self.make(ops.Reduce(tuple(dimensions), combiner), value, self.scalar(initial, type))
+        op = ops.Reduce(tuple(dimensions), self.combiner_of(function, type))
+        return self.make(op, value, self.scalar(initial, type))
+
+    def combiner_of(self, function: str, type: ElementType) -> Computation:
+        return self.combiner([type, type], lambda graph, pair: [graph.apply(function, *pair)])
 
 
 def rewrite(module: Module, rules: Rules, options: Options) -> Module:

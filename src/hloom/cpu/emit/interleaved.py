@@ -15,7 +15,7 @@ from hloom.cpu.emit import memory
 from hloom.cpu.policy import MOST_SHUFFLED
 from hloom.loops import prim
 from hloom.loops.functions import substitute
-from hloom.loops.index import linear, stride_in, terms_of
+from hloom.loops.index import linear, split_offset, stride_in, terms_of
 from hloom.loops.nodes import Buffer, Expr, Type, integer
 from hloom.loops.statements import Store
 
@@ -48,8 +48,8 @@ def windows_of(nodes: Iterable[Expr]) -> dict[Expr, Window]:
         if load.op is prim.LOAD and load.free and load.type.bytes < WINDOW_BYTES:
             (position,) = load.args
             if position.lo >= 0 and position.hi < load.buffer.size:
-                offset = terms_of(position)[1]
-                groups[load.buffer, position - offset][offset] = load
+                base, offset = split_offset(position)
+                groups[load.buffer, base][offset] = load
     found: dict[Expr, Window] = {}
     for (buffer, base), loads in groups.items():
         runs: list[list[int]] = []
@@ -92,8 +92,8 @@ def runs_of(stores: Iterable[Store], vector: Expr) -> dict[Store, list[Store]]:
     groups: dict[tuple[Buffer, Expr], dict[int, Store]] = defaultdict(dict)
     for store in stores:
         if abs(stride_in(store.position, vector) or 0) > 1:
-            offset = terms_of(store.position)[1]
-            groups[store.buffer, store.position - offset][offset] = store
+            base, offset = split_offset(store.position)
+            groups[store.buffer, base][offset] = store
     found: dict[Store, list[Store]] = {}
     for (_, base), fields in groups.items():
         room, run = abs(stride_in(base, vector) or 0), list[Store]()

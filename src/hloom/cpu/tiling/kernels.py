@@ -115,11 +115,12 @@ class Kernel:
         """Whether, with units and buffer both cut into so many grains, each grain stays within its own."""
         return buffer in self._owned or self.usage.stays_within(self.positions[buffer], buffer.size, grains)
 
-    def cuts_rows(self, buffer: Buffer) -> bool:
-        """Whether each unit takes a piece of every row, and not rows of its own."""
+    def cut_row(self, buffer: Buffer) -> int:
+        """The length of the rows if each unit takes a piece of every one, and 0 if it has rows of its own."""
         unit, positions = self.nest.unit, [each for each in self.positions[buffer] if each is not None]
         spans = ((abs(stride_in(at, unit) or 0), at.hi - at.lo) for at in positions if unit is not None)
-        return any(0 < 2 * stride * self.nest.units <= span for stride, span in spans)
+        rows = ((stride * self.nest.units, span) for stride, span in spans)
+        return max((row for row, span in rows if 2 * row <= span), default=0)
 
     def conflicts(self, other: Kernel) -> set[Buffer]:
         return (self.writes & other.positions.keys()) | (other.writes & self.positions.keys())

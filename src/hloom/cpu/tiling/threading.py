@@ -27,6 +27,7 @@ MOST_LOADED_WHOLE = 1024
 """A buffer of up to so many bytes may be taken into registers, so it cannot shrink to a tile."""
 CLAIM_CYCLES = 40_000
 CLAIMS_A_TASK = 16
+LEAST_STRIP_BYTES = 8 << 10
 
 
 def build_stages(program: Program, machine: Machine) -> Iterator[Item[Stage]]:
@@ -74,7 +75,7 @@ def _bouncing(stages: Sequence[Stage]) -> set[Buffer]:
         for stage in stages
         for kernel in stage.kernels
         for buffer in changed.intersection(kernel.positions)
-        if buffer.bytes > HANDED_BYTES_A_CYCLE * stage.cycles and kernel.cuts_rows(buffer)
+        if buffer.bytes > HANDED_BYTES_A_CYCLE * stage.cycles and kernel.cut_row(buffer)
     }
 
 
@@ -87,12 +88,20 @@ def _stages_in(items: Sequence[Item[Stage]], machine: Machine) -> Iterator[tuple
                 yield from _stages_in(block, replace(machine, runs=machine.runs * trips_of(item.step)))
 
 
+def _most_strips(stage: Stage) -> Iterator[int]:
+    """Tiles that take a piece of every row of a large array must be wide enough for memory to stream."""
+    for kernel in stage.kernels:
+        for buffer in kernel.positions:
+            if buffer.bytes > CACHE_BYTES and (row := kernel.cut_row(buffer)):
+                yield max(row * buffer.type.bytes // LEAST_STRIP_BYTES, stage.tasks)
+
+
 def _settle(stage: Stage, uses: Counter[Buffer], machine: Machine) -> None:
     if stage.grains > 1 and machine.shares(stage.cycles):
         stage.tasks = min(machine.threads, -(-stage.grains // stage.align))
     if any(kernel.nest.rescans for kernel in stage.kernels):
         return
-    claims = min(stage.cycles // CLAIM_CYCLES, CLAIMS_A_TASK * stage.tasks)
+    claims = min(stage.cycles // CLAIM_CYCLES, CLAIMS_A_TASK * stage.tasks, *_most_strips(stage))
     stage.steals = (
         stage.tasks > 1 and claims >= 2 * stage.tasks and all(k.is_anonymous for k in stage.kernels)
     )

@@ -28,7 +28,7 @@ from hloom.cuda.statements import (
 )
 from hloom.loops import prim
 from hloom.loops.functions import walk
-from hloom.loops.index import terms_of
+from hloom.loops.index import split_offset
 from hloom.loops.nodes import Buffer, Expr, Type
 from hloom.loops.statements import If, Read, Store, While
 from hloom.records import record
@@ -72,8 +72,8 @@ class _Emitter(Emitter):
         )
 
     def _address(self, array: Array, position: Expr, code: Code) -> Value:
-        offset = terms_of(position)[1]
-        return memory.address(code, array, self.widened(position - offset, 1), offset)
+        base, offset = split_offset(position)
+        return memory.address(code, array, self.widened(base, 1), offset)
 
     def _exact(self, node: Expr) -> Value:
         """At the width of its type."""

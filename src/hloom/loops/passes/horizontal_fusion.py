@@ -12,7 +12,7 @@ from dataclasses import dataclass
 
 from hloom.loops import prim
 from hloom.loops.functions import rewrite, substitute, walk
-from hloom.loops.index import flatten, stride_in, terms_of
+from hloom.loops.index import flatten, split_offset, stride_in
 from hloom.loops.nodes import INDEX, Buffer, Expr
 from hloom.loops.passes.sibling_folds import in_one_pass, lone_fold
 from hloom.loops.program import Control, Map, Program, Step, steps_in
@@ -120,10 +120,10 @@ def _fit(early: _Plain, late: _Plain) -> bool:
 
 def _read_neighbours(early: Map, late: Map) -> bool:
     """Whether they take fields of the same records."""
-    bases = {(load.buffer, load.args[0] - terms_of(load.args[0])[1]) for load in early.loads if load.free}
+    bases = {(load.buffer, split_offset(load.args[0])[0]) for load in early.loads if load.free}
     loads = substitute(late.loads, dict(zip(late.variables, early.variables)))
     return any(
-        (load.buffer, load.args[0] - terms_of(load.args[0])[1]) in bases
+        (load.buffer, split_offset(load.args[0])[0]) in bases
         and 1 < (stride_in(load.args[0], early.variables[-1]) or 0) <= MOST_FIELDS
         for load in loads
     )

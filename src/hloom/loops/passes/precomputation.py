@@ -14,7 +14,7 @@ from hloom.ir import post_order
 from hloom.loops import prim
 from hloom.loops.build import assume, cast, load
 from hloom.loops.functions import rewrite, walk, with_args
-from hloom.loops.index import terms_of
+from hloom.loops.index import split_offset
 from hloom.loops.nodes import INDEX, Buffer, Expr, Type, counter
 from hloom.loops.program import Loop, Map, Step, steps_in
 from hloom.loops.statements import Store
@@ -87,8 +87,7 @@ def _foresee(step: Map, known: dict[Expr, Expr], writers: collections.Counter[Bu
 
 def _without_offset(value: Expr) -> tuple[Expr, int]:
     """The elements of one row then share a table, and are still seen to be neighbours."""
-    offset = terms_of(value)[1] if value.type is INDEX else 0
-    return value - offset if offset else value, offset
+    return split_offset(value) if value.type is INDEX else (value, 0)
 
 
 def _is_worth_it(value: Expr) -> bool:

@@ -11,7 +11,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from hloom import ops
-from hloom.ir import Computation, ElementType, Instruction, Shape
+from hloom.ir import ElementType, Instruction, Shape
 from hloom.passes.expand.decompose import working_type
 from hloom.passes.rewriter import Graph, Values
 from hloom.passes.simplify.folding import splat_of
@@ -55,15 +55,13 @@ def _unmasked(graph: Graph, mask: Instruction, rows: Instruction) -> Instruction
     return graph.apply("select", graph.broadcast(mask, dims, (0, 1)), graph.broadcast(rows, dims, (1, 2)), 0)
 
 
-def _adding(graph: Graph, type: ElementType) -> Computation:
-    return graph.combiner([type, type], lambda inner, pair: [inner.apply("add", *pair)])
-
-
 def _running_sums(graph: Graph, value: Instruction) -> Instruction:
     """Along the last dimension."""
     *outer, size = value.shape.dims
     window = (*(ops.WindowDim(1) for _ in outer), ops.WindowDim(size, low=size - 1))
-    return graph.make(ops.ReduceWindow(window, _adding(graph, _INDEX)), value, graph.scalar(0, _INDEX))
+    return graph.make(
+        ops.ReduceWindow(window, graph.combiner_of("add", _INDEX)), value, graph.scalar(0, _INDEX)
+    )
 
 
 def _taken(graph: Graph, table: Instruction, at: Instruction) -> Instruction:
@@ -76,7 +74,7 @@ def _taken(graph: Graph, table: Instruction, at: Instruction) -> Instruction:
 def _added_at(graph: Graph, size: int, at: Instruction, updates: Instruction) -> Instruction:
     """Zeros with the updates added. Those out of range are dropped."""
     rank, shape = at.shape.rank, updates.shape
-    op = ops.Scatter(tuple(range(rank, shape.rank)), (0,), (0,), rank, _adding(graph, shape.type))
+    op = ops.Scatter(tuple(range(rank, shape.rank)), (0,), (0,), rank, graph.combiner_of("add", shape.type))
     return graph.make(op, graph.full(0, shape.with_dims((size, *shape.dims[rank:]))), at, updates)
 
 

@@ -34,7 +34,7 @@ def separate(graph: Graph, op: ops.ReduceWindow, node: Instruction) -> Instructi
         return None
     wide = [dim for dim, each in enumerate(op.window) if each.size > 1]
     type = working_type(x.shape.type) if facts.name == "add" else x.shape.type
-    combiner = graph.combiner([type, type], lambda inner, pair: [inner.apply(facts.name, *pair)])
+    combiner = graph.combiner_of(facts.name, type)
 
     def fold(value: Instruction, dim: int, own: ops.WindowDim, others: bool = False) -> Instruction:
         window = (own if n == dim else each if others else _STILL for n, each in enumerate(op.window))

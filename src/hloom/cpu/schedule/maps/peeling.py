@@ -15,6 +15,8 @@ from hloom.loops.program import Map
 from hloom.loops.spaces import Roots, Variables, extent, folds_in
 
 MOST_NODES = 250
+_MOST_SPANS = 3
+"""A long loop has a copy for each of so many arrays that it joins."""
 LEAST_VECTORS = 4
 LEAST_VECTORS_BEFORE_SCALARS = 64
 LEAST_UNSWITCHED = 1 << 16
@@ -80,18 +82,17 @@ def pieces(
     """Variables that cover the vector's range between them, with the roots and the lanes of each."""
     nodes, size = walk(roots), extent(vector)
     cuts = sorted({0, size} | _thresholds(nodes, vector))
-    start, stop = max(pairwise(cuts), key=lambda span: span[1] - span[0])
-    start, stop = start + -start % lanes, stop - stop % lanes
-    if size - stop == 1:  # a variable with one value would fold out of its positions
-        stop -= lanes
-    if len(cuts) == 2 or len(nodes) > MOST_NODES or stop - start < max(LEAST_VECTORS * lanes, size // 2):
+    spans = [(start + -start % lanes, stop - stop % lanes) for start, stop in pairwise(cuts)]
+    # A variable with one value would fold out of its positions.
+    spans = [(start, stop - lanes * (size - stop == 1)) for start, stop in spans]
+    least = size // (_MOST_SPANS + 1 if size >= LEAST_VECTORS_BEFORE_SCALARS * lanes else 2)
+    spans = [(start, stop) for start, stop in spans if stop - start >= max(LEAST_VECTORS * lanes, least)]
+    if len(cuts) == 2 or len(nodes) > MOST_NODES or sum(b - a for a, b in spans) < size // 2:
         if not scalar_tail:
             return [(vector, roots, lanes)]
-        start, stop = 0, (size - 2) // lanes * lanes
-    spans = (
-        (0, start, lanes),
-        (start, stop, lanes),
-        (stop, size, 1 if scalar_tail and size - stop <= 2 * lanes else lanes),
-    )
-    names = [(variable(vector.name, INDEX, (a, b - 1)), count) for a, b, count in spans if a < b]
+        spans = [(0, (size - 2) // lanes * lanes)]
+    ends = [0, *(end for span in spans for end in span)]
+    tail = ends[-1], size, 1 if scalar_tail and size - ends[-1] <= 2 * lanes else lanes
+    parts = [*((start, stop, lanes) for start, stop in pairwise(ends)), tail]
+    names = [(variable(vector.name, INDEX, (a, b - 1)), count) for a, b, count in parts if a < b]
     return [(name, substitute(roots, {vector: name}), count) for name, count in names]

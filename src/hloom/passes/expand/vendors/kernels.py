@@ -54,8 +54,9 @@ def prefix_sums(call: Call) -> Values:
     stored = call.widened(call.transpose(x, order))
     low, high = (0, length - 1) if call.setting("is_reverse") else (length - 1, 0)
     type = stored.shape.type
-    add = call.combiner([type, type], lambda graph, pair: [graph.apply("add", *pair)])
-    scan = ops.ReduceWindow((ops.WindowDim(1), ops.WindowDim(length, 1, low, high)), add)
+    scan = ops.ReduceWindow(
+        (ops.WindowDim(1), ops.WindowDim(length, 1, low, high)), call.combiner_of("add", type)
+    )
     sums = call.make(scan, call.reshape(stored, (rows, length)), call.scalar(0, type))
     return [call.transpose(call.reshape(sums, stored.shape.dims), map(order.index, range(len(order))))]
 
