@@ -112,3 +112,24 @@ def test_a_small_matrix_that_is_read_by_columns_and_written_by_rows_stays_on_one
         return lax.scan(lambda w, x: (w + 0.01 * jnp.outer(x, jnp.tanh(x @ w)), None), w, rows)[0]
 
     assert "threads" not in schedules(agrees(learn, floats(200, 200) / 20, floats(40, 200) / 4))
+
+
+@pytest.mark.parametrize("backend", ["cpu", "cuda-emulated"])
+@pytest.mark.parametrize("row", [(1003,), (37, 41)])
+@pytest.mark.parametrize("make", [lambda a, b: a + b / 2, lambda a, b: b * 1.5 + 1, lambda a, b: b[::-1] + 1])
+def test_one_row_is_made_from_another_or_from_itself(make, row, backend):
+    def run(x, pairs):
+        return lax.scan(lambda x, at: (x.at[at[0]].set(make(x[at[0]], x[at[1]])), None), x, pairs)[0]
+
+    x, pairs = floats(6, *row), np.int32([[0, 1], [2, 2], [5, 0], [5, 5], [1, 2]])
+    (result,) = hloom.compile(module_of(run, x, pairs), backend)(x, pairs)
+    np.testing.assert_allclose(result, run(jnp.asarray(x), pairs), rtol=1e-6, atol=1e-6)
+
+
+@pytest.mark.parametrize(("rows", "copies"), [(1, 0), (2, 1)])
+def test_only_windows_that_cannot_overlap_in_part_are_updated_without_a_copy(rows, copies):
+    def step(i, x):
+        return lax.dynamic_update_slice_in_dim(x, lax.dynamic_slice_in_dim(x, i // 2, rows) + 1, i, 0)
+
+    x = floats(9, 5000)
+    assert agrees(lambda x: lax.fori_loop(0, 7, step, x), x).temporary_bytes // (rows * x[0].nbytes) == copies

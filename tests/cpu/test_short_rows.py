@@ -249,3 +249,21 @@ def test_short_scans_run_in_lanes(length, dtype):
         return lax.cumsum(x, 1), lax.cummax(x, 1, reverse=True), lax.cumprod(x.T, 0)
 
     assert "in 1 lanes" not in schedules(agrees(scans, (3 * floats(101, length)).astype(dtype)))
+
+
+@pytest.mark.parametrize("count", [2, 3])
+def test_each_array_of_a_long_join_has_a_loop_without_tests(count):
+    def joined(*parts):
+        return jnp.concatenate(parts, 1) * 3
+
+    parts = [(floats(5, 7001 + n) * 40).astype(np.int8) for n in range(count)]
+    agrees(joined, *parts)
+    loops = text_of(module_of(joined, *parts), "loops").split("for ")[1:]
+    assert sum("result0" in loop and "select" not in loop for loop in loops) >= count
+
+
+@pytest.mark.parametrize("mode", ["reflect", "symmetric", "wrap", "edge"])
+def test_both_sides_of_a_pad_are_joined_at_once(mode):
+    x = floats(2, 6, 9000)
+    run = agrees(lambda x: jnp.pad(x, ((0, 0), (1, 1), (0, 0)), mode).transpose(1, 2, 0), x)
+    assert run.temporary_bytes < x.nbytes / 2

@@ -107,3 +107,14 @@ def test_products_of_interleaved_parts_have_the_bits_of_separate_ones(dtype):
     with np.errstate(invalid="ignore"):
         np.testing.assert_array_equal(mine.real, a.real * b.real - a.imag * b.imag)
         np.testing.assert_array_equal(mine.imag, a.real * b.imag + a.imag * b.real)
+
+
+@pytest.mark.parametrize("backend", ["cpu", "cuda-emulated"])
+@pytest.mark.parametrize("donate", [[], [0]])
+def test_a_product_reads_the_parts_of_a_complex_argument_where_they_lie(backend, donate):
+    a, b = (floats(*shape, 2).view(np.complex64)[..., 0] for shape in ((300, 200), (200, 3)))
+    run = hloom.compile(module_of(lambda a, b: (a * 2j, a @ b), a, b), backend, donate=donate)
+    doubled, product = run(a.copy(), b)
+    np.testing.assert_array_equal(doubled, a * 2j)
+    np.testing.assert_allclose(product, a @ b, rtol=1e-4, atol=1e-3)
+    assert donate or not any("real" in each.name for each in run.report.kernels)

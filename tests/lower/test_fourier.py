@@ -86,6 +86,7 @@ def test_transforms(kind, dtype, batch, lengths):
         ("FFT", np.float64, (29,), (1031,)),
         ("RFFT", np.float32, (50,), (2 * 1031,)),
         ("IRFFT", np.float32, (3,), (4 * 2003,)),
+        ("RFFT", np.float32, (19,), (6 * 131,)),
     ],
 )
 def test_long_transforms_on_threads(kind, dtype, batch, lengths):

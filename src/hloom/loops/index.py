@@ -31,6 +31,15 @@ def split_offset(position: Expr) -> tuple[Expr, int]:
     return position - offset, offset
 
 
+def meet_only_in_step(a: Expr, b: Expr) -> bool:
+    """Whether two positions can be equal only for the same values of their variables, as in two rows."""
+    if a is b or (gap := a - b).free:
+        return a is b
+    terms, offset = terms_of(gap)
+    varying = linear(term for term in terms_of(a)[0].items() if term[0].free)
+    return math.gcd(offset, *terms.values()) > varying.hi - varying.lo
+
+
 def linear(parts: Iterable[tuple[Expr, int]], offset: int = 0) -> Expr:
     """The sum of each part times its factor, and of `offset`."""
     terms: Terms = {}

@@ -13,6 +13,7 @@ from hloom.loops import prim
 from hloom.loops.build import const
 from hloom.loops.complexes import Complex
 from hloom.loops.functions import Combiner, Function, substitute, walk
+from hloom.loops.index import meet_only_in_step, terms_of
 from hloom.loops.nodes import Buffer, Expr
 from hloom.loops.statements import Store
 from hloom.records import record
@@ -84,7 +85,11 @@ class Map(Step):
     @property
     def may_be_in_place(self) -> bool:
         """What is read where a result is stored may share its memory, so nothing may be stored twice."""
-        return not {load.args[0] for load in self.loads}.isdisjoint(store.position for store in self.stores)
+        read, written = {load.args[0] for load in self.loads}, {store.position for store in self.stores}
+        chosen = any(not atom.free for each in read | written for atom in terms_of(each)[0])  # at run time
+        return bool(read & written) or (
+            chosen and any(meet_only_in_step(a, b) for a in written for b in read)
+        )
 
     def stores_with(self, expressions: Sequence[Expr]) -> tuple[Store, ...]:
         """The stores, given what became of `expressions`: once, or several times over if unrolled."""

@@ -10,6 +10,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 
+from hloom.loops.index import meet_only_in_step
 from hloom.loops.nodes import Buffer
 from hloom.loops.program import Control, Copy, Loop, Map, Program, Step, Swap, steps_in
 
@@ -139,5 +140,6 @@ def _read_only_where_written(step: Step, written: Buffer) -> Iterable[Buffer]:
         return ()
     if not step.variables:
         return step.reads
-    places = {store.position for store in step.stores if store.buffer is written}
-    return set(step.reads) - {load.buffer for load in step.loads if places != {load.args[0]}}
+    places = list({store.position for store in step.stores if store.buffer is written})
+    others = (x for x in step.loads if len(places) != 1 or not meet_only_in_step(places[0], x.args[0]))
+    return set(step.reads) - {load.buffer for load in others}

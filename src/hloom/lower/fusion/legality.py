@@ -29,6 +29,12 @@ def _makes_elements(op: Op) -> bool:
     return op.FOLD or type(op) is ops.EachElement
 
 
+def _window_of(place: tuple[Instruction, ...], dims: Dims) -> tuple[tuple[Instruction, ...], Dims]:
+    """`place` is an array and starts. Single rows are the same or apart, so their starts do not matter."""
+    skipped = next((n for n, size in enumerate(dims) if size != 1), len(dims))
+    return place[:1] if dims[skipped:] == place[0].shape.dims[skipped:] else place, dims
+
+
 class Legality:
     def __init__(
         self,
@@ -67,19 +73,19 @@ class Legality:
     def _note_window(self, instruction: Instruction) -> None:
         sources = [operand for operand in instruction.operands if operand in self.deadline]
         if isinstance(instruction.op, ops.DynamicSlice) and sources == [instruction.operands[0]]:
-            self._window[instruction] = instruction.operands, instruction.shape.dims
+            self._window[instruction] = _window_of(instruction.operands, instruction.shape.dims)
         elif instruction.op.POINTWISE or isinstance(instruction.op, ops.Reshape):
             first, *others = {self._window.get(source) for source in sources}
             if first and not others:
                 self._window[instruction] = first
 
     def modifies_in_place(self, instruction: Instruction, kernel: Instruction) -> bool:
-        """Whether, as the kernel's update, the value reads of the target just the element that is written."""
+        """Whether, as the kernel's update, the value reads no element that is written but its own."""
         if not isinstance(kernel.op, ops.DynamicUpdateSlice):
             return False
         target, update, *starts = kernel.operands
         in_time = self.position[kernel] == self.deadline[instruction].position
-        return in_time and self._window.get(instruction) == ((target, *starts), update.shape.dims)
+        return in_time and self._window.get(instruction) == _window_of((target, *starts), update.shape.dims)
 
     def may_chain(self, outer: Instruction) -> bool:
         """Whether it is a scatter into the result of another, and their updates may be interleaved."""

@@ -15,7 +15,7 @@ from hloom.passes.expand.random_bits import random_bits
 from hloom.passes.rewriter import Graph, Rules, Values, index_type
 
 LEAST_JOINED = 4
-"""A complex dot with fewer rows, columns or additions gains nothing from being one real dot."""
+"""A complex dot with fewer rows, real columns or additions gains nothing from being one real dot."""
 FEW_ROWS = 8
 """So few rows meet a wide matrix where it lies, and their four products share that pass."""
 
@@ -136,7 +136,7 @@ def _in_one_dot(graph: Graph, op: ops.Dot, lefts: Values, rights: Values) -> Val
     batch = math.prod(dims[dim] for dim in op.lhs_batch_dims)
     depth = math.prod(dims[dim] for dim in op.lhs_contracting_dims)
     rows, columns = (math.prod(each) // max(batch * depth, 1) for each in (dims, others))
-    if min(rows, columns, depth - 1) < LEAST_JOINED or (rows <= FEW_ROWS and columns > 4 * FEW_ROWS):
+    if min(rows, 2 * columns, depth - 1) < LEAST_JOINED or (rows <= FEW_ROWS and columns > 4 * FEW_ROWS):
         return None
     left, right = (
         graph.make(ops.Concatenate(len(own)), *(graph.reshape(x, (*own, 1)) for x in parts))

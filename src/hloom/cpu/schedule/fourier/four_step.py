@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from hloom.cpu.schedule.costs import Machine
 from hloom.cpu.schedule.fourier import tiles
 from hloom.loops.complexes import Complex
+from hloom.loops.functions import extent_of
 from hloom.loops.nodes import INDEX, Expr, counter, variable
 from hloom.loops.passes.fourier.expansion import WholeBatch
 from hloom.loops.passes.fourier.roots import divisors
@@ -20,6 +21,8 @@ from hloom.loops.statements import Nest
 
 LEAST_GAIN = 1.6
 """By how many times splitting must fill the lanes better, to repay its twiddles and its transposition."""
+LEAST_VECTORS = 3
+"""Of transforms of a large prime's length, for those to repay a pass of their own."""
 
 
 def schedule_fourier(step: Fourier, machine: Machine) -> Iterator[Map | Nest]:
@@ -36,12 +39,14 @@ def schedule_fourier(step: Fourier, machine: Machine) -> Iterator[Map | Nest]:
 
 
 def _around_a_prime(step: Fourier, machine: Machine) -> int | None:
-    """If a convolution of the whole length would leave the cache: a height that sets a large prime apart."""
+    """A height that sets a large prime apart, so that the convolution is only twice that prime's length."""
     length = complex_length(step)
-    if length == core_length(step) or tiles.fits(step, machine.target):
+    if length == core_length(step):
         return None
     prime = max(each for each in divisors(length) if len(divisors(each)) == 2)
-    return length // prime if prime < length else None
+    count = extent_of(step.variables) * (length // prime)
+    repays = count >= LEAST_VECTORS * tiles.native_lanes(step, machine.target)
+    return length // prime if prime < length and (repays or not tiles.fits(step, machine.target)) else None
 
 
 def _height(step: Fourier, machine: Machine) -> int | None:

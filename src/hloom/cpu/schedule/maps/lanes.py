@@ -10,7 +10,7 @@ from hloom.cpu.schedule.chains import chains
 from hloom.cpu.schedule.costs import BYTES_A_CYCLE, CACHE_BYTES, Estimate, Machine, native_lanes
 from hloom.cpu.schedule.maps.long_rows import with_short_rows_joined
 from hloom.cpu.schedule.maps.paired_gathers import with_neighbours_paired
-from hloom.cpu.schedule.maps.peeling import ends_in_scalars, pieces, seam, without_tail
+from hloom.cpu.schedule.maps.peeling import ends_in_scalars, pieces, unswitched, without_tail
 from hloom.cpu.schedule.maps.short_loops import (
     with_short_loop_jammed,
     with_short_loops_unrolled,
@@ -28,7 +28,7 @@ from hloom.loops.passes.packing import Pack, pack_loads
 from hloom.loops.passes.unrolling import shortened
 from hloom.loops.program import Map
 from hloom.loops.spaces import Roots, extent, folds_in, power_of_two, refolded
-from hloom.loops.statements import Block, If, Nest
+from hloom.loops.statements import Block, If, Nest, Statement
 
 LIGHT_NODES = 60
 """A body with fewer is cheap to copy."""
@@ -209,16 +209,17 @@ def schedule_map(step: Map, machine: Machine) -> list[Pack | Nest]:
     body = _skipping_masked_folds(step, roots) if vector is None else ()
     parts: list[Expr] = []
     if vector is not None:
-        at, arms = variables.index(vector), list[Block]()
-        test, *versions = seam(roots, variables[:at], vector) or (None, roots)
-        scalar_tail = ends_in_scalars(step, vector, lanes, machine.target)
-        for version in versions:
-            body = []
+        at, scalar_tail = variables.index(vector), ends_in_scalars(step, vector, lanes, machine.target)
+        variables, within = variables[:at], variables[at + 1 :]
+
+        def in_pieces(version: Roots) -> Block:
+            made: list[Statement] = []
             for name, own, count in pieces(version, vector, lanes, scalar_tail):
-                inner = loops(variables[at + 1 :], step.stores_with(own), unit)
-                body += loops((name,), inner, name if unit is vector else None, name, count, of=vector)
-                parts += [name] * (unit is vector)
-            arms.append(body)
-        variables, body = variables[:at], body if test is None else [If(test, arms[0], arms[1])]
+                inner = loops(within, step.stores_with(own), unit)
+                made += loops((name,), inner, name if unit is vector else None, name, count, of=vector)
+                parts.extend([name] * (unit is vector))
+            return made
+
+        body = unswitched(roots, variables, vector, in_pieces)
     nest = Nest(loops(variables, body, unit), units, int(cycles), align, description, unit)
     return [*packs, replace(nest, unit_parts=parts)]

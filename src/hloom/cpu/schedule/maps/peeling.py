@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from itertools import pairwise
 
 from hloom.cpu.emit.memory import MOST_INTERLEAVED
@@ -13,6 +14,7 @@ from hloom.loops.index import stride_in
 from hloom.loops.nodes import BOOL, INDEX, Expr, counter, integer, variable
 from hloom.loops.program import Map
 from hloom.loops.spaces import Roots, Variables, extent, folds_in
+from hloom.loops.statements import Block, If
 
 MOST_NODES = 250
 _MOST_SPANS = 3
@@ -37,8 +39,8 @@ def _thresholds(nodes: list[Expr], vector: Expr) -> set[int]:
     return {each for each in found if 0 < each < extent(vector)}
 
 
-def seam(roots: Roots, outer: Variables, vector: Expr) -> tuple[Expr, Roots, Roots] | None:
-    """Loop unswitching: the one test by which outer loops choose between arrays, and the roots either way."""
+def unswitched(roots: Roots, outer: Variables, vector: Expr, body: Callable[[Roots], Block]) -> Block:
+    """Loop unswitching: a body for each outcome of the tests by which outer loops choose an array."""
     nodes = walk(roots)
     choices = (each.args for each in nodes if each.op is prim.SELECT and each.args[0].op is prim.LT)
     tests = {
@@ -46,11 +48,16 @@ def seam(roots: Roots, outer: Variables, vector: Expr) -> tuple[Expr, Roots, Roo
         for test, a, b in choices
         if test.args[0].type is INDEX and test.free and test.free <= set(outer) and vector in a.free & b.free
     }
-    if len(tests) != 1 or len(nodes) > MOST_NODES or extent_of((*outer, vector)) < LEAST_UNSWITCHED:
-        return None
-    (test,) = tests
-    first, second = (rewrite(roots, {test: integer(truth, BOOL)}.get) for truth in (1, 0))
-    return test, first, second
+    if (
+        not 0 < len(tests) < _MOST_SPANS
+        or len(nodes) > MOST_NODES
+        or extent_of((*outer, vector)) < LEAST_UNSWITCHED
+    ):
+        return body(roots)
+    test = min(tests, key=lambda each: each.serial)
+    versions = (rewrite(roots, {test: integer(truth, BOOL)}.get) for truth in (1, 0))
+    first, second = (unswitched(each, outer, vector, body) for each in versions)
+    return [If(test, first, second)]
 
 
 def without_tail(step: Map, vector: Expr, lanes: int) -> tuple[Expr, Expr, Expr] | None:
