@@ -267,3 +267,14 @@ def test_both_sides_of_a_pad_are_joined_at_once(mode):
     x = floats(2, 6, 9000)
     run = agrees(lambda x: jnp.pad(x, ((0, 0), (1, 1), (0, 0)), mode).transpose(1, 2, 0), x)
     assert run.temporary_bytes < x.nbytes / 2
+
+
+@pytest.mark.parametrize(("head", "tail"), [(0, 7), (5, 0), (299, 301)])
+def test_a_slice_of_a_ravel_is_taken_row_by_row(head, tail):
+    def joined(x, y):
+        flat = jnp.concatenate([x, x * x], 1).ravel()
+        return flat[head : flat.size - tail] + 1, flat[head:70000] * y.T.ravel()[3 : 70003 - head]
+
+    x, y = floats(260, 150), floats(331, 250)
+    agrees(joined, x, y)
+    assert "dimension of 300" in schedules(agrees(lambda x: joined(x, y)[0], x))

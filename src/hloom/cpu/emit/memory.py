@@ -225,22 +225,21 @@ class Spilled:
 
     def __init__(self, code: Code, value: Value) -> None:
         wide = code.resize(value, "i8", signed=False) if value.element == "i1" else value
-        self._element, self._stored, self._slot = (
-            value.element,
-            wide.element,
-            code.frame.allocate(wide.element, value.lanes, 64),
-        )
+        self._element, self._stored = value.element, Value("", wide.element)
+        if value.element == "i128":  # which LLVM would move in pairs of integer registers
+            wide, self._stored = code.convert("bitcast", value, "i64", 2 * value.lanes), Value("", "i64", 2)
+        self._slot = code.frame.allocate(wide.element, wide.lanes, 64)
         # A load from the upper half of a 64-byte store waits until that has reached the cache.
-        step = min(value.lanes, 256 // wide.bits)
-        for at in range(0, value.lanes, step):
-            part = wide if step == value.lanes else code.shuffle(wide, None, range(at, at + step))
+        step = min(wide.lanes, 256 // wide.bits)
+        for at in range(0, wide.lanes, step):
+            part = wide if step == wide.lanes else code.shuffle(wide, None, range(at, at + step))
             code.do(f"store volatile {part}, {code.offset(self._slot, wide.element, i64(at))}, align 8")
 
     def lane(self, code: Code, number: Value) -> Value:
-        address = code.offset(self._slot, self._stored, number)
-        return code.convert(
-            "trunc", code.op(f"load volatile {self._stored}, {address}", self._stored), self._element
-        )
+        _, element, lanes = stored = self._stored
+        address = code.offset(self._slot, stored.type, number)
+        loaded = code.op(f"load volatile {stored.type}, {address}", element, lanes)
+        return code.convert("bitcast" if lanes > 1 else "trunc", loaded, self._element, 1)
 
 
 def prefetch(code: Code, place: Place, soon: bool = True) -> None:

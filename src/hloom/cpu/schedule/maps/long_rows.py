@@ -5,6 +5,7 @@ from __future__ import annotations
 from functools import partial
 
 from hloom.cpu.emit.memory import MOST_INTERLEAVED
+from hloom.cpu.schedule.maps.peeling import MOST_NODES
 from hloom.loops import prim
 from hloom.loops.functions import rewrite, substitute
 from hloom.loops.index import linear, stride_in, terms_of
@@ -12,6 +13,7 @@ from hloom.loops.nodes import INDEX, Expr, counter
 from hloom.loops.program import Map
 from hloom.loops.spaces import extent, fuse
 
+LEAST_WITH_LONG_PERIOD = 1 << 16
 LEAST_ROUNDS = 4
 """A loop of fewer whole periods is not worth cutting."""
 
@@ -43,16 +45,22 @@ def _without_quotient(quotient: Expr, old: Expr, test: Expr) -> Expr:
 
 
 def in_whole_periods(step: Map) -> tuple[Map, Map] | None:
-    """Where a short period does not divide the loop that it repeats in: the whole periods, and the rest."""
-    for each in step.nodes:
-        if each.op is not prim.FLOORMOD or each.divisor > MOST_INTERLEAVED or len(each.free) != 1:
+    """Where a period does not divide the loop that it repeats in: the whole periods, and what lies beside."""
+    for each in sorted((each for each in step.nodes if each.op is prim.FLOORMOD), key=lambda x: x.divisor):
+        if len(each.free) != 1:
             continue
         (name,), period = each.free, each.divisor
-        if name not in step.variables or stride_in(each.args[0], name) not in (1, -1):
+        stride = stride_in(each.args[0], name) if name in step.variables else None
+        if stride not in (1, -1) or extent(name) <= LEAST_ROUNDS * period:
             continue
-        rest = extent(name) % period
-        if rest and extent(name) > LEAST_ROUNDS * period:
-            return _part(step, name, 0, extent(name) - rest), _part(step, name, extent(name) - rest, rest)
+        cut = extent(name) - extent(name) % period
+        if period > MOST_INTERLEAVED:  # It becomes a loop of its own, which must begin where it does.
+            cut = -terms_of(each.args[0])[1] % period or cut
+            repays = extent(name) >= LEAST_WITH_LONG_PERIOD and len(step.nodes) <= MOST_NODES
+            if stride != 1 or not repays or cut == extent(name):
+                return None
+        if cut < extent(name):
+            return _part(step, name, 0, cut), _part(step, name, cut, extent(name) - cut)
     return None
 
 
