@@ -134,3 +134,11 @@ def test_a_repeat_is_read_from_any_phase(dtype, times, start):
         return wide[:, start:], wide[:, 1:-1:2] + wide[:, 2::2], wide.ravel()[start:-1]
 
     agrees(repeated, (40 * floats(3, 203)).round().astype(dtype), tolerance=0)
+
+
+def test_a_formula_of_one_array_is_computed_only_where_it_is_gathered():
+    def picked(x, at):
+        return jnp.take_along_axis(x // (x % 7 + 1), at, 0)
+
+    x, at = (floats(2000, 64) * 999).astype(np.int32), (abs(floats(400, 64)) * 300).astype(np.int32)
+    assert agrees(picked, x, at).temporary_bytes < x.nbytes / 4

@@ -143,3 +143,10 @@ def test_tiles_of_two_heights_share_the_rows(rows, dtype):
     a, b, c = ((floats(*s) * 30).astype(dtype) for s in ((rows, 700), (700, 592), (rows, 592)))
     wide = np.result_type(dtype, np.int32 if dtype is np.int8 else dtype)
     agrees(lambda a, b, c: jnp.matmul(a, b, preferred_element_type=wide) + c, a, b, c, threads=3)
+
+
+@pytest.mark.parametrize("dtype", [np.int8, np.uint8])
+@pytest.mark.parametrize("depth", [5, 301])
+def test_a_product_of_bytes_wraps(dtype, depth):
+    a, b = (np.random.default_rng(0).integers(0, 256, (depth, n)).astype(dtype) for n in (50, 33))
+    agrees(lambda a, b: a.T @ b, a, b)

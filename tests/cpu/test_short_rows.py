@@ -277,4 +277,4 @@ def test_a_slice_of_a_ravel_is_taken_row_by_row(head, tail):
 
     x, y = floats(260, 150), floats(331, 250)
     agrees(joined, x, y)
-    assert "dimension of 300" in schedules(agrees(lambda x: joined(x, y)[0], x))
+    assert "dimension of 300" in schedules(agrees(lambda x, y: joined(x, y)[0], x, y))

@@ -82,6 +82,8 @@ class Costs:
         """How far each value is from what cannot be fused."""
         self.loads: dict[Instruction, int] = defaultdict(lambda: 1)
         """How many elements of arrays it would load, at most."""
+        self._sources: dict[Instruction, set[Instruction]] = {}
+        """What an element-wise formula is made from. It loads each once, however often it uses it."""
         for instruction in order:
             self._estimate(instruction)
 
@@ -93,6 +95,10 @@ class Costs:
         weight = 0 if _is_affine(instruction) and not any(inputs) else self.weight(instruction)
         self.element[instruction] = min((weight + sum(inputs)) * fold_length(instruction), 1e6)
         arrays = {each for each in instruction.operands if size_of(each) > 1}
+        if instruction.op.POINTWISE:
+            arrays = {source for each in arrays for source in self._sources.get(each, [each])}
+            if len(arrays) <= self.policy.most_uses:
+                self._sources[instruction] = arrays
         loads = sum(self.loads[each] for each in arrays) * fold_length(instruction)
         self.loads[instruction] = min(loads, self.policy.most_uses)
         self.height[instruction] = 1 + max((self.height[each] for each in instruction.operands), default=0)

@@ -16,6 +16,8 @@ from hloom.passes.rewriter import Graph, Rules, Values, index_type
 
 LEAST_JOINED = 4
 """A complex dot with fewer rows, real columns or additions gains nothing from being one real dot."""
+LEAST_WIDENED = 24
+"""Bytes have no fast product that wraps. With all sides so long, the low bits of a wide one come sooner."""
 FEW_ROWS = 8
 """So few rows meet a wide matrix where it lies, and their four products share that pass."""
 
@@ -113,6 +115,9 @@ def _generality(type: ElementType) -> tuple[int, int]:
 def _product_types(graph: Graph, op: ops.Dot | ops.Convolution, node: Instruction) -> Instruction | None:
     """Gives the operands one real type, and the result that type or a wider one of its kind."""
     left, right, result = (x.shape.type for x in (*node.operands, node))
+    is_bytes = left is right is result and result.is_integer and result.bits == 8
+    if is_bytes and isinstance(op, ops.Dot) and min(_sides(op, *node.operands)) >= LEAST_WIDENED:
+        return graph.convert(graph.add(op, node.operands, node.shape.with_type(ElementType.S32)), result)
     is_alike = left.kind == result.kind or (left.is_integer and result.is_integer)
     widens = left is result or (is_alike and left.bits < result.bits)
     if left is right and widens and left.kind not in ("pred", "complex"):
@@ -130,12 +135,18 @@ def _product_types(graph: Graph, op: ops.Dot | ops.Convolution, node: Instructio
     return graph.convert(graph.apply("complex", real, imaginary), result)
 
 
+def _sides(op: ops.Dot, left: Instruction, right: Instruction) -> tuple[int, int, int]:
+    """The rows, terms and columns of one product of the batch."""
+    batch = math.prod(left.shape.dims[dim] for dim in op.lhs_batch_dims)
+    depth = math.prod(left.shape.dims[dim] for dim in op.lhs_contracting_dims)
+    rows, columns = (each.shape.size // max(batch * depth, 1) for each in (left, right))
+    return rows, depth, columns
+
+
 def _in_one_dot(graph: Graph, op: ops.Dot, lefts: Values, rights: Values) -> Values | None:
     """The four products of parts as one, with twice the rows and columns. Each factor is then packed once."""
     dims, others = lefts[0].shape.dims, rights[0].shape.dims
-    batch = math.prod(dims[dim] for dim in op.lhs_batch_dims)
-    depth = math.prod(dims[dim] for dim in op.lhs_contracting_dims)
-    rows, columns = (math.prod(each) // max(batch * depth, 1) for each in (dims, others))
+    rows, depth, columns = _sides(op, lefts[0], rights[0])
     if min(rows, 2 * columns, depth - 1) < LEAST_JOINED or (rows <= FEW_ROWS and columns > 4 * FEW_ROWS):
         return None
     left, right = (
