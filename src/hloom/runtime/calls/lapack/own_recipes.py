@@ -11,13 +11,12 @@ from hloom.records import record
 from hloom.runtime.calls.lapack.driver import ABSOLUTE
 from hloom.runtime.calls.lapack.own import householder, moves, substitution
 from hloom.runtime.calls.lapack.own.vectors import lanes_of
-from hloom.runtime.calls.lapack.recipe import Recipe, Ref, Work
+from hloom.runtime.calls.lapack.recipe import REPAYING_SIDE, Recipe, Ref, Work
 
 _LEAST_ELEMENTS = 20_000
 """In a whole batch. Fewer take LAPACK less time than it takes to load a routine."""
 _MOST_SQUARE_BYTES, _MOST_BYTES = 300_000, 1 << 20
 """Beyond the first, for the square on the short side, LAPACK's blocking wins. The second is for all of it."""
-_MOST_TRIANGLE_BYTES = 4 << 20
 _LONGEST_COLUMN = 2000
 """On longer ones BLAS is as fast, and needs no padded copy."""
 
@@ -32,7 +31,8 @@ def suits_qr(p: Recipe, m: int, n: int) -> bool:
 
 
 def suits_solve(p: Recipe, rows: int, n: int) -> bool:
-    fits = rows >= lanes_of(p.type) and n * n * p.type.bytes <= _MOST_TRIANGLE_BYTES
+    """A larger triangle comes from a factorisation on BLAS's threads, which are still spinning."""
+    fits = rows >= lanes_of(p.type) and n < REPAYING_SIDE
     return not p.type.is_complex and fits and p.count * rows * n >= _LEAST_ELEMENTS
 
 

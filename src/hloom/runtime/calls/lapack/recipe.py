@@ -26,7 +26,7 @@ from hloom.runtime.workers import Workers
 PREFIXES = {"s": ElementType.F32, "d": ElementType.F64, "c": ElementType.C64, "z": ElementType.C128}
 _LEAST_THREADED = 256
 """From so many elements on, BLAS may share a matrix among threads of its own."""
-_REPAYING_ELEMENTS, _REPAYING_SIDE = 2_000_000, 700
+_REPAYING_ELEMENTS, REPAYING_SIDE = 2_000_000, 700
 """That pays only with so many elements, or with both sides so long, though not for QR.
 
 OpenBLAS's threads spin for milliseconds after a call, on the cores that the next kernels want.
@@ -158,10 +158,10 @@ class Recipe:
         self._constants.append(np.array(value, type.dtype))
         return Ref(ABSOLUTE, address_of(self._constants[-1]), 0, type, 1)
 
-    def share_sides(self, count: int, side: int, is_own: bool) -> list[int]:
+    def share_sides(self, count: int, side: int) -> list[int]:
         """Deals a lone triangle's right-hand sides out to the threads. The shares then stand for a batch."""
         parts = min(self._workers.count, _MOST_TASKS, side * side * count // _TASK_TERMS)
-        if self.count != 1 or parts < 2 or (side >= _REPAYING_SIDE and not is_own):
+        if self.count != 1 or parts < 2 or side >= REPAYING_SIDE:
             return [count]
         most = -(-count // (parts * _SIDES_TOGETHER)) * _SIDES_TOGETHER
         counts = [min(most, count - first) for first in range(0, count, most)]
@@ -269,7 +269,7 @@ class Recipe:
         tasks = max(min(workers.count, batch, _MOST_TASKS, cycles // _TASK_CYCLES), 1)
         is_qr = self._target.endswith(("qrf_ffi", "gqr_ffi"))
         side = min(*self._call.operands[0].dims[-2:], math.isqrt(size))  # the operand may be a vector
-        is_large = size >= _REPAYING_ELEMENTS or (side >= _REPAYING_SIDE and not is_qr)
+        is_large = size >= _REPAYING_ELEMENTS or (side >= REPAYING_SIDE and not is_qr)
         fills_threads = batch > 1 and (batch % workers.count == 0 or batch >= 4 * workers.count)
         if is_large and workers.count > 1 and not (fills_threads and thread_controls()):
             return 1, None

@@ -70,7 +70,7 @@ def _trsm(p: Recipe) -> None:
     alpha = (
         p.operand(batched=False) if p.has_more_operands else p.constant(1, p.type)
     )  # older exports pass it
-    counts = p.share_sides(sides, k, is_own)
+    counts = p.share_sides(sides, k)
     if len(counts) > 1:
         stride = counts[0] * (m if side == "L" else 1) * p.type.bytes
         a, b, x = replace(a, stride=0), replace(b, stride=stride), replace(x, stride=stride)
