@@ -6,6 +6,8 @@ import ctypes
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
+import numpy as np
+
 from hloom.backend.artifact import ExternalCall
 from hloom.errors import Error, InvalidError
 from hloom.ir import Array, Instruction, Shape
@@ -75,11 +77,19 @@ def python_external(call: ExternalCall, function: Callable[[list[Array]], Sequen
     return in_place_external(call, fill)
 
 
+def _is_like(value: Any, result: Array) -> bool:
+    """As nearly all are, and much sooner told than by `conform`."""
+    return isinstance(value, np.ndarray) and value.shape == result.shape and value.dtype == result.dtype
+
+
 def store_results(call: ExternalCall, values: Sequence[Any], results: Sequence[Array]) -> None:
     if len(values) != len(results):
         raise call_error(call, InvalidError, f"{len(results)} results are due, but {len(values)} came back")
     try:
-        arrays = [conform(v, shape, f"result {i}") for i, (v, shape) in enumerate(zip(values, call.results))]
+        arrays = [
+            value if _is_like(value, result) else conform(value, shape, f"result {i}")
+            for i, (value, result, shape) in enumerate(zip(values, results, call.results))
+        ]
     except InvalidError as error:
         raise call_error(call, InvalidError, error.message) from None
     if len(arrays) > 1 and isinstance(call.op, CustomCall) and call.op.output_to_operand_aliasing:
