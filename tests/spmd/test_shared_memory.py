@@ -138,3 +138,25 @@ def test_only_like_collectives_of_two_branches_meet(other, expected):
     else:
         with pytest.raises(hloom.InvalidError, match="device 0 waits for device 1"):
             run.on_devices(*x)
+
+
+@pytest.mark.parametrize(
+    ("op", "result"),
+    [("all-gather", "(f32[0,4], f32[3,4])"), ("all-to-all", "(f32[0,2], f32[3,2])")],
+)
+def test_every_operand_must_fit_the_group(op, result):
+    body = f"""a = f32[0,2] parameter(0)
+        b = f32[3,2] parameter(1)
+        ROOT y = {result} {op}(a, b), dimensions={{{int(op == "all-gather")}}}, replica_groups={{}}"""
+    with pytest.raises(hloom.InvalidError, match="do not fit groups of 4"):
+        compiled(4, "f32", body)
+
+
+def test_groups_of_several_sizes():
+    body = "x = f32[] parameter(0) ROOT y = f32[] all-reduce(x), replica_groups={{0,3,1},{2}}, to_apply=add"
+    assert compiled(4, "f32", body).on_devices(*np.float32([[1], [2], [4], [8]])) == [
+        (11,),
+        (11,),
+        (4,),
+        (11,),
+    ]

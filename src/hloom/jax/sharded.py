@@ -88,10 +88,8 @@ class MeshSpecialization(Specialization):
     def load(self) -> Executable:
         with self._lock:
             if self._executable is None:
-                partitioned, callbacks = (
-                    self.partitioned,
-                    partial(callback_external, self._lowering.callbacks),
-                )
+                partitioned = self.partitioned
+                callbacks = partial(callback_external, self._lowering.callbacks)
                 transport = current_transport if self._world else None
                 self._local = local = compile_device(partitioned, "cpu", self._options, transport, callbacks)
                 meets = any(isinstance(op, Collective) for op in all_ops(partitioned.module))

@@ -53,17 +53,15 @@ def _by_device(call: ExternalCall, module: Module, listed: tuple[Dims, ...]) -> 
 
 def _check_sizes(call: ExternalCall, op: Any, members: int) -> None:
     """The verifier cannot know the size of a group that the op leaves to the module."""
-    operand, result = call.operands[0], call.results[0]
     if isinstance(op, ops.RaggedAllToAll):
         fits = not call.operands[2].size % members
+    elif isinstance(op, ops.AllToAll) and op.dimension is None:
+        fits = len(call.operands) == members
     elif isinstance(op, ops.AllToAll):
-        fits = (
-            len(call.operands) == members
-            if op.dimension is None
-            else not operand.dims[op.dimension] % members
-        )
+        fits = not any(operand.dims[op.dimension] % members for operand in call.operands)
     else:
         gathers, scatters = isinstance(op, ops.AllGather), isinstance(op, ops.ReduceScatter)
-        fits = operand.size * members**gathers == result.size * members**scatters
+        pairs = zip(call.operands, call.results)
+        fits = all(given.size * members**gathers == due.size * members**scatters for given, due in pairs)
     if not fits:
         raise call_error(call, InvalidError, f"its shapes do not fit groups of {members} devices")
