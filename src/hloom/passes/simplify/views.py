@@ -190,10 +190,8 @@ def _slice_of_pieces(graph: Graph, whole: Instruction, along: int, picks: list[r
 def concatenate(graph: Graph, op: ops.Concatenate, node: Instruction) -> Instruction | None:
     pieces: list[Instruction] = []
     for x in node.operands:
-        dissolves = not graph.is_shared(x) or all(
-            each.op.VIEW or graph.is_shared(each) for each in x.operands
-        )
-        if x.op == op and dissolves and len(x.operands) + len(node.operands) <= _MAX_PIECES:
+        is_free = not graph.is_shared(x) or all(each.op.VIEW or graph.is_shared(each) for each in x.operands)
+        if x.op == op and is_free and len(x.operands) + len(node.operands) <= _MAX_PIECES:
             pieces += x.operands
         elif x.shape.size:
             pieces.append(x)

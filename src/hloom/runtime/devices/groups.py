@@ -55,10 +55,9 @@ def _check_sizes(call: ExternalCall, op: Any, members: int) -> None:
     """The verifier cannot know the size of a group that the op leaves to the module."""
     if isinstance(op, ops.RaggedAllToAll):
         fits = not call.operands[2].size % members
-    elif isinstance(op, ops.AllToAll) and op.dimension is None:
-        fits = len(call.operands) == members
     elif isinstance(op, ops.AllToAll):
-        fits = not any(operand.dims[op.dimension] % members for operand in call.operands)
+        dim, operands = op.dimension, call.operands
+        fits = len(operands) == members if dim is None else not any(x.dims[dim] % members for x in operands)
     else:
         gathers, scatters = isinstance(op, ops.AllGather), isinstance(op, ops.ReduceScatter)
         pairs = zip(call.operands, call.results)
